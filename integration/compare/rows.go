@@ -122,6 +122,8 @@ func (l *rowList) programs() {
 		// A call can take several of the scheduler's 10 ms slices here.
 		l.neverWorse("busy CPUs, "+names[i], w.with(", busy CPUs", func(t *trial) { t.hogs, t.stretch = true, 2 }))
 	}
+	l.neverWorse("busy CPUs, net/http, 64 callers", rpcs(overHTTP, 64).with(", busy CPUs", func(t *trial) { t.hogs, t.stretch = true, 2 }))
+	l.neverWorse("one CPU, net/http, 64 callers", rpcs(overHTTP, 64).with(", one CPU", func(t *trial) { t.oneCPU = true }))
 	l.add("one request a millisecond, round trip", p50, atMost(1), paced(shm), paced(unixSocket))
 	l.add("one request a millisecond, CPU", cpu, atMost(2), paced(shm), paced(unixSocket))
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/spin"
 )
 
 // drainEvery is how many times this end arms before it empties its socket. The
@@ -35,6 +36,7 @@ type bell struct {
 	woken [2]atomic.Bool // by wake, until the next park returns
 	arms  atomic.Int32   // since the last drain
 
+	seats    [2]spin.Seat
 	sleepers [2]sleeper
 	nudge    chan struct{} // for the follower
 
@@ -131,6 +133,7 @@ func (b *bell) park(d link.Direction) {
 // wake ends the current or the next park in one direction.
 func (b *bell) wake(d link.Direction) {
 	b.woken[d].Store(true)
+	b.seats[d].Wake()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.leader == &b.sleepers[d] {

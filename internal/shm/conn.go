@@ -13,6 +13,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -33,6 +34,7 @@ type conn struct {
 	identity  uint64
 	peer      string
 	transport *Transport
+	sweeper   *spin.Sweeper
 	tenant    *quota.Group
 	segment   *pool.Segment
 	counted   *quota.Charge
@@ -75,6 +77,9 @@ func (c *conn) open(segment *pool.Segment, dialer bool) error {
 	c.recv.waiter.Skip(2)
 	c.bell.serve(link.Send, c.send.writer, c.sendable)
 	c.bell.serve(link.Recv, c.recv.reader, c.receivable)
+	if c.sweeper, err = c.transport.startSweeper(); err != nil {
+		return err
+	}
 	return c.transport.hangups.add(c)
 }
 
@@ -91,28 +96,6 @@ func (c *conn) Identity() uint64 { return c.identity }
 
 // Device names what the link is charged to.
 func (c *conn) Device() string { return Device }
-
-// Wait implements link.Link.
-func (c *conn) Wait(d link.Direction) {
-	var ready bool
-	waiter := &c.recv.waiter
-	if d == link.Send {
-		waiter = &c.send.waiter
-		ready = waiter.Spin(c.sendable)
-	} else {
-		ready = c.dropBack() || waiter.Spin(c.receivable)
-	}
-	if !ready {
-		c.bell.park(d)
-	}
-	if woken := &c.bell.woken[d&1]; woken.Load() {
-		woken.Store(false)
-		waiter.Disregard()
-	}
-}
-
-// Wake implements link.Link.
-func (c *conn) Wake(d link.Direction) { c.bell.wake(d) }
 
 // SendFile implements link.FileCarrier.
 func (c *conn) SendFile(f *os.File) error {
@@ -183,6 +166,9 @@ func (c *conn) disconnect() {
 
 // Free implements link.Link.
 func (c *conn) Free() {
+	if c.sweeper != nil {
+		c.sweeper.Forget()
+	}
 	if c.segment != nil {
 		_ = c.segment.Close()
 	}

@@ -131,9 +131,3 @@ func (c *conn) report() {
 		c.bell.ring(r.writer)
 	}
 }
-
-// receivable reports whether a Peek that found nothing should try again.
-func (c *conn) receivable() bool {
-	r := &c.recv
-	return r.slot().Load()>>32 == tag(r.position) || c.bell.woken[link.Recv].Load() || c.down.Load()
-}

@@ -172,9 +172,3 @@ func (c *conn) sendError() error {
 	}
 	return nil
 }
-
-// sendable reports whether a Reserve that found no room should try again.
-func (c *conn) sendable() bool {
-	s := &c.send
-	return s.consumed.Load() != s.freed || s.reader.Load()&flagClosed != 0 || c.bell.woken[link.Send].Load() || c.down.Load()
-}

@@ -5,11 +5,14 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"net"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -18,6 +21,11 @@ type Transport struct {
 	config  Config
 	hangups hangups
 	shared  atomic.Int64 // bytes charged
+
+	mu      sync.Mutex
+	sweeper *spin.Sweeper // nil until the first link
+	turn    *turn         // the sweeper's
+	closed  bool
 }
 
 // New returns a Transport. It starts and opens nothing.
@@ -27,7 +35,31 @@ func New(config Config) *Transport { return &Transport{config: config} }
 func (t *Transport) SharedBytes() int64 { return t.shared.Load() }
 
 // Close stops the Transport, after its listeners and links are closed.
-func (t *Transport) Close() { t.hangups.close() }
+func (t *Transport) Close() {
+	t.hangups.close()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed = true; t.sweeper != nil {
+		t.sweeper.Close()
+		t.turn.close()
+	}
+}
+
+// startSweeper returns the sweeper that the Transport's links share.
+func (t *Transport) startSweeper() (_ *spin.Sweeper, err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed {
+		return nil, net.ErrClosed
+	}
+	if t.sweeper == nil {
+		if t.turn, err = newTurn(); err != nil {
+			return nil, err
+		}
+		t.sweeper = spin.NewSweeper(t.turn.take)
+	}
+	return t.sweeper, nil
+}
 
 // A claim is a charge for shared bytes.
 type claim struct {

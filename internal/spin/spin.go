@@ -8,6 +8,8 @@
 //   - Then yield to runnable goroutines and threads between polls, if few other waiters do so.
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
+//   - After a yield that cost a time slice, all the process's waiters park for a while.
+//   - Waiters beyond those few do not poll: a Sweeper does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 package spin
 
@@ -37,20 +39,6 @@ const (
 	maxStreak = 8
 )
 
-var (
-	spinners    atomic.Int32 // waiters that are yielding
-	maxSpinners atomic.Int32 // 0 until first needed; negative for none
-)
-
-// SetCPUQuota tells the package how many CPUs' worth of time the process may use.
-func SetCPUQuota(cpus float64) {
-	if cpus < 2 {
-		maxSpinners.Store(-1)
-	} else {
-		maxSpinners.Store(int32(max(2, min(int(cpus), runtime.GOMAXPROCS(0))) / 2))
-	}
-}
-
 // A Waiter is the memory of one place that waits. The zero value is ready. One
 // goroutine at a time calls Spin.
 type Waiter struct {
@@ -79,6 +67,9 @@ func (w *Waiter) Spin(ready func() bool) bool {
 		w.skip--
 		return false
 	}
+	if mustPark() {
+		return false
+	}
 	polls := briefPolls
 	if w.streak >= maxStreak/2 {
 		polls = longPolls
@@ -88,6 +79,9 @@ func (w *Waiter) Spin(ready func() bool) bool {
 		return true
 	}
 	took, hit := w.yieldAndPoll(ready)
+	if took > timeSlice {
+		noteDelay(1)
+	}
 	if hit && took < shortWait && polls == briefPolls {
 		w.streak += 2
 	} else {
@@ -114,13 +108,8 @@ func poll(times int, ready func() bool) bool {
 }
 
 func (w *Waiter) yieldAndPoll(ready func() bool) (took time.Duration, hit bool) {
-	limit := maxSpinners.Load()
-	if limit == 0 {
-		limit = int32(max(1, runtime.GOMAXPROCS(0)/2))
-		maxSpinners.CompareAndSwap(0, limit)
-	}
 	defer spinners.Add(-1)
-	if spinners.Add(1) > limit {
+	if spinners.Add(1) > spinnerLimit() {
 		return 0, false
 	}
 	defer w.waking.Store(false)

@@ -1,0 +1,53 @@
+//go:build linux
+
+package shm
+
+import (
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/spin"
+)
+
+// Wait implements link.Link. It polls, or has the sweeper poll, or parks.
+func (c *conn) Wait(d link.Direction) {
+	ready, waiter := false, &c.recv.waiter
+	if d == link.Send {
+		waiter = &c.send.waiter
+		ready = !spin.Crowded() && waiter.Spin(c.sendable)
+	} else if !spin.Crowded() {
+		ready = c.dropBack() || waiter.Spin(c.receivable)
+	}
+	if !ready && (!spin.Crowded() || !c.sit(d)) {
+		c.bell.park(d)
+	}
+	if woken := &c.bell.woken[d&1]; woken.Load() {
+		woken.Store(false)
+		waiter.Disregard()
+	}
+}
+
+// sit leaves the polling to the sweeper, and reports whether there is news. The
+// sweeper watches the one word that the peer's progress changes; all other news
+// comes through bell.wake.
+func (c *conn) sit(d link.Direction) bool {
+	seat := &c.bell.seats[d]
+	if d == link.Send {
+		return c.sweeper.Wait(seat, c.send.consumed, c.send.freed, c.sendable)
+	}
+	slot := c.recv.slot()
+	return c.sweeper.Wait(seat, slot, slot.Load(), c.receivable)
+}
+
+// Wake implements link.Link.
+func (c *conn) Wake(d link.Direction) { c.bell.wake(d) }
+
+// sendable reports whether a Reserve that found no room should try again.
+func (c *conn) sendable() bool {
+	s := &c.send
+	return s.consumed.Load() != s.freed || s.reader.Load()&flagClosed != 0 || c.bell.woken[link.Send].Load() || c.down.Load()
+}
+
+// receivable reports whether a Peek that found nothing should try again.
+func (c *conn) receivable() bool {
+	r := &c.recv
+	return r.slot().Load()>>32 == tag(r.position) || c.bell.woken[link.Recv].Load() || c.down.Load()
+}

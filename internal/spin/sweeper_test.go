@@ -1,0 +1,202 @@
+package spin
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func never() bool { return false }
+
+// A heldSweeper stands in its first turn until release, with every wait queued.
+type heldSweeper struct {
+	*Sweeper
+	release func()
+}
+
+func newHeldSweeper(t *testing.T) heldSweeper {
+	gate := make(chan struct{})
+	s := heldSweeper{NewSweeper(func() { <-gate }), sync.OnceFunc(func() { close(gate) })}
+	t.Cleanup(func() {
+		s.release()
+		s.Close()
+		parks.Store(0)
+	})
+	return s
+}
+
+// sit starts a wait for word to leave zero, and returns once it sleeps or has ended.
+func (s heldSweeper) sit(seat *Seat, word *atomic.Uint64) <-chan bool {
+	answer := make(chan bool, 1)
+	go func() { answer <- s.Wait(seat, word, 0, never) }()
+	synctest.Wait()
+	return answer
+}
+
+func TestSweeperAnswersEveryWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newHeldSweeper(t)
+		var words [100]atomic.Uint64
+		var answers []<-chan bool
+		for i := range words {
+			answers = append(answers, s.sit(new(Seat), &words[i]))
+			words[i].Store(uint64(i % 2))
+		}
+		s.release()
+		for i, answer := range answers {
+			if hit := <-answer; hit != (i%2 == 1) {
+				t.Errorf("wait %d was told %v", i, hit)
+			}
+		}
+		if n := seated.Load(); n != 0 {
+			t.Errorf("%d waiters still count as seated", n)
+		}
+	})
+}
+
+func TestWakeNeedsNoSweepAndFreesTheWord(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, seat := newHeldSweeper(t), new(Seat)
+		gone := s.sit(seat, nil) // a look at this word would panic
+		seat.Wake()
+		if !<-gone {
+			t.Error("a woken wait was told to park")
+		}
+		seat.Wake() // nobody is there, so it must leave nothing for the next
+		next := s.sit(seat, new(atomic.Uint64))
+		s.release()
+		if <-next {
+			t.Error("a wait had the answer to an earlier one")
+		}
+	})
+}
+
+func TestNewsBeforeSittingIsNotMissed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, seat := newHeldSweeper(t), new(Seat)
+		for name, ready := range map[string]func() bool{
+			"ready":           func() bool { return true },
+			"woken":           func() bool { seat.Wake(); return false },
+			"ready and woken": func() bool { seat.Wake(); return true },
+		} {
+			if !s.Wait(seat, nil, 0, ready) || len(seat.answer) != 0 {
+				t.Errorf("%s: told to park, or %d answers are left over", name, len(seat.answer))
+			}
+		}
+	})
+}
+
+func TestSeatedWaitersCrowdOthersOut(t *testing.T) {
+	defer maxSpinners.Store(0)
+	synctest.Test(t, func(t *testing.T) {
+		SetCPUQuota(2)
+		s := newHeldSweeper(t)
+		before := Crowded()
+		answer := s.sit(new(Seat), new(atomic.Uint64))
+		during := Crowded()
+		s.release()
+		<-answer
+		if before || !during || Crowded() {
+			t.Errorf("crowded before: %v, during: %v, after: %v", before, during, Crowded())
+		}
+	})
+}
+
+func TestALostTimeSliceMakesWaitersPark(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newHeldSweeper(t)
+		answer := s.sit(new(Seat), new(atomic.Uint64))
+		time.Sleep(2 * timeSlice)
+		s.release()
+		<-answer
+		parked := 0
+		for parked <= maxParks && polls(new(Waiter), 1) == 0 {
+			parked++
+		}
+		if parked != parksPerDelay {
+			t.Errorf("%d waits parked at once", parked)
+		}
+	})
+}
+
+func TestFutileSweepsBackOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newHeldSweeper(t)
+		for range 4 {
+			s.collect(false, true)
+		}
+		refused := 0
+		for refused < maxSkip && len(s.sit(new(Seat), new(atomic.Uint64))) == 1 {
+			refused++
+		}
+		if refused != 7 {
+			t.Errorf("after four futile runs, %d waits were turned away", refused)
+		}
+	})
+}
+
+func TestClosedSweeperTurnsWaitsAway(t *testing.T) {
+	s := NewSweeper(runtime.Gosched)
+	s.Close()
+	s.Close()
+	if s.Wait(new(Seat), nil, 0, never) {
+		t.Error("a closed sweeper reported news")
+	}
+}
+
+// Sweeps and wakes race to end each wait. A lost answer hangs, and a doubled
+// one blocks its sender or is left over.
+func TestEachWaitEndsOnce(t *testing.T) {
+	defer parks.Store(0)
+	s := NewSweeper(runtime.Gosched)
+	defer s.Close()
+	var waiters sync.WaitGroup
+	for range 8 {
+		waiters.Go(func() {
+			var seat Seat
+			var word atomic.Uint64
+			var others sync.WaitGroup
+			for seen := range uint64(2000) {
+				parks.Store(0)
+				others.Go(func() { word.Add(1) })
+				others.Go(seat.Wake)
+				s.Wait(&seat, &word, seen, never)
+				if others.Wait(); len(seat.answer) != 0 || seat.ticket.Load() != 0 {
+					t.Error("a wait left an answer or a ticket behind")
+					return
+				}
+			}
+		})
+	}
+	waiters.Wait()
+}
+
+func TestCourtesyPausesForHabitsOnly(t *testing.T) {
+	var c courtesy
+	now := time.Now()
+	paused := func(away time.Duration, hits int) bool {
+		c.away = away
+		c.judge(now, hits)
+		return c.resume.After(now)
+	}
+	for range maxCredit {
+		paused(time.Microsecond, 0)
+	}
+	for range 10 {
+		if paused(2*kernelSlice, 1000) {
+			t.Fatal("paused although the peers had used the time")
+		}
+	}
+	if first, second, third := paused(2*kernelSlice, 1), paused(2*kernelSlice, 1), paused(2*kernelSlice, 1); first || second || !third {
+		t.Errorf("three lost slices paused it: %v, %v, %v", first, second, third)
+	}
+	if _, offered := c.stepAside(now); offered {
+		t.Error("it stepped aside during the pause")
+	}
+	if _, offered := c.stepAside(now.Add(courtesyPause)); !offered {
+		t.Error("it did not resume")
+	}
+}
