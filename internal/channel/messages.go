@@ -26,10 +26,8 @@ const (
 	recordBegin        // the length of a message in pieces; abandons an unfinished one
 	recordPiece        // the next bytes of that message
 
-	headerSize = 8
+	headerSize = link.FrameHeaderSize
 )
-
-func recordHeader(kind byte, n int) uint64 { return uint64(n)<<8 | uint64(kind) }
 
 // maxSpare is the largest buffer that a direction keeps between loans.
 const maxSpare = 4 << 20
@@ -45,6 +43,7 @@ func protocolError(format string, args ...any) error {
 type Messages struct {
 	conn     *stream.Conn
 	link     link.Link
+	copier   link.Copier
 	closed   chan struct{}
 	maxSize  int // of a message
 	onePiece int // the largest message that is not cut up
@@ -81,6 +80,7 @@ type side struct {
 
 func (m *Messages) init(conn *stream.Conn, maxSize int, cfg *Config) {
 	m.conn, m.link, m.closed = conn, conn.Link(), make(chan struct{})
+	m.copier = link.CopierOf(m.link)
 	m.maxSize, m.fragment = maxSize, cfg.MaxFragSize
 	m.onePiece = max(cfg.EagerLimit, cfg.MaxFragSize)
 	m.in.direction, m.out.direction = link.Recv, link.Send

@@ -19,39 +19,30 @@ func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 			return nil, err
 		}
 	}
-	record := m.awaitWhole(ctx)
-	if record == nil {
-		var message []byte
-		var err error
-		if message, record, err = m.receive(ctx, buf[:0]); record == nil {
-			s.guard.Unlock()
-			return message, err
-		}
-	}
-	buf = append(buf[:0], record[headerSize:]...)
-	m.link.Release(len(record))
-	m.conn.Count(link.Recv, len(record))
-	s.guard.Unlock()
-	return buf, nil
-}
-
-// awaitWhole is the hot path of receive: it returns the next record if that is
-// a whole message and nothing is amiss, and otherwise nil.
-func (m *Messages) awaitWhole(ctx context.Context) []byte {
+	// The hot path, for a whole message that fits in buf while nothing is amiss.
+	room := buf[:min(cap(buf), m.maxSize)]
 	for m.total == 0 && m.broken == nil && m.conn.Stopped(link.Recv) == nil && ctx.Err() == nil {
-		data, err := m.link.Peek()
-		if len(data) >= headerSize {
-			header := binary.LittleEndian.Uint64(data)
-			if n := header >> 8; byte(header) == recordWhole && n <= uint64(min(len(data)-headerSize, m.maxSize)) {
-				return data[:headerSize+n]
+		n, whole := m.copier.GetFrame(recordWhole, room)
+		if !whole {
+			if data, err := m.link.Peek(); data != nil || err != nil {
+				break
 			}
+			m.wait(ctx, s)
+			n, whole = m.copier.GetFrame(recordWhole, room)
 		}
-		if data != nil || err != nil {
-			break
+		if whole {
+			m.conn.Count(link.Recv, headerSize+n)
+			s.guard.Unlock()
+			return buf[:n], nil
 		}
-		m.wait(ctx, &m.in)
 	}
-	return nil
+	message, record, err := m.receive(ctx, buf[:0])
+	if record != nil {
+		message = append(buf[:0], record[headerSize:]...)
+		m.consume(len(record))
+	}
+	s.guard.Unlock()
+	return message, err
 }
 
 // Borrow lends the next message until Release.

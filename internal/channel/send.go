@@ -37,30 +37,25 @@ func (m *Messages) badSize(n int) error {
 }
 
 // send is the hot path: with room at hand it calls nothing but ctx and the link.
-func (m *Messages) send(ctx context.Context, p []byte) (err error) {
+func (m *Messages) send(ctx context.Context, p []byte) error {
 	if len(p) > m.onePiece {
 		return m.sendPieces(ctx, p)
 	}
 	size := headerSize + len(p)
-	var room []byte
-	if m.conn.Stopped(link.Send) == nil && ctx.Err() == nil {
-		room, _ = m.link.Reserve(size) // reserve meets a failure again
+	if m.conn.Stopped(link.Send) == nil && ctx.Err() == nil && m.copier.PutFrame(recordWhole, p) {
+		m.conn.Count(link.Send, size)
+		return nil
 	}
-	if room == nil {
-		if room, err = m.reserve(ctx, size); err != nil {
-			return err
-		}
+	room, err := m.reserve(ctx, size)
+	if err != nil {
+		return err
 	}
 	if len(room) < size {
 		return m.sendCramped(ctx, p, room)
 	}
-	binary.LittleEndian.PutUint64(room, recordHeader(recordWhole, len(p)))
-	copy(room[headerSize:], p)
-	if err := m.link.Commit(size, false); err != nil {
-		return m.failure(&m.out, err)
-	}
-	m.conn.Count(link.Send, size)
-	return nil
+	binary.LittleEndian.PutUint64(room, link.FrameHeader(recordWhole, len(p)))
+	m.copier.Fill(room[headerSize:], p)
+	return m.commit(size, false)
 }
 
 // sendCramped sends a small message for which the link has lent too little.
@@ -96,10 +91,10 @@ func (m *Messages) sendPieces(ctx context.Context, p []byte) error {
 			continue
 		}
 		if len(rest) == len(p) {
-			binary.LittleEndian.PutUint64(room, recordHeader(recordBegin, len(p)))
+			binary.LittleEndian.PutUint64(room, link.FrameHeader(recordBegin, len(p)))
 		}
-		n := copy(room[headers:], rest)
-		binary.LittleEndian.PutUint64(room[headers-headerSize:], recordHeader(recordPiece, n))
+		n := m.copier.Fill(room[headers:], rest)
+		binary.LittleEndian.PutUint64(room[headers-headerSize:], link.FrameHeader(recordPiece, n))
 		rest = rest[n:]
 		if err := m.commit(headers+n, len(rest) > 0); err != nil {
 			return err
@@ -180,7 +175,7 @@ func (m *Messages) Commit(ctx context.Context, loan Loan, reserved []byte, n int
 	case err != nil:
 		m.giveBack()
 	case s.inPlace:
-		binary.LittleEndian.PutUint64(s.record, recordHeader(recordWhole, n))
+		binary.LittleEndian.PutUint64(s.record, link.FrameHeader(recordWhole, n))
 		err = m.commit(headerSize+n, false)
 	default:
 		err = m.send(ctx, reserved[:n])

@@ -90,13 +90,3 @@ type Accepted struct {
 	Link  Link
 	Addrs Addrs
 }
-
-// A Copier is a link with shortcuts for small writes and reads, where a call
-// costs as much as the copy. The caller holds the guard. A shortcut that reports
-// false has done nothing, and says nothing about the link.
-type Copier interface {
-	// Put is Reserve, copy and Commit, for all of p.
-	Put(p []byte) bool
-	// Get is Peek, copy and Release, for all of p.
-	Get(p []byte) bool
-}

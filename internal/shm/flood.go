@@ -9,13 +9,21 @@ import (
 	"github.com/verbline/verbline/internal/spin"
 )
 
-// A flood is small records that come one way, millions in a second. A reader
-// that keeps up with one shares each cache line with the writer, and both crawl.
-// So when it finds the ring empty, it lets the writer get ahead.
-const (
-	floodRecord = 512  // the largest record of a flood
-	floodSample = 4096 // bytes over which the rate is taken
-	floodRate   = 200  // bytes in a microsecond
+// A flood is records that come one way, as fast as the writer can make them. A
+// reader that keeps up with it takes each line from the writer's own cache, or
+// even shares it with the writer, and both slow down. So when it finds the ring
+// empty, it lets the writer get ahead.
+type flood struct {
+	sample uint64 // bytes over which the rate is taken
+	rate   uint64 // bytes in a microsecond
+	lead   time.Duration
+}
+
+const floodRecord = 512 // the largest record of a smallFlood
+
+var (
+	smallFlood = flood{4 << 10, 200, 3 * time.Microsecond}
+	bulkFlood  = flood{4 << 20, 8000, 16 * time.Microsecond} // by then a line has left the writer's cache
 )
 
 // A floodGauge belongs to the reader.
@@ -28,15 +36,17 @@ type floodGauge struct {
 
 // dropBack reports whether the reader has let a flood run on, and found more.
 func (c *conn) dropBack() bool {
-	r, g := &c.recv, &c.recv.gauge
-	if moved := r.position - g.position; moved >= floodSample && r.size <= floodRecord {
+	r, g, kind := &c.recv, &c.recv.gauge, &smallFlood
+	if r.size > floodRecord {
+		kind = &bulkFlood
+	}
+	if moved := r.position - g.position; moved >= kind.sample {
 		now := time.Now()
-		g.flooded = !g.answered.Swap(false) && now.Sub(g.since) < time.Duration(moved/floodRate)*time.Microsecond
+		g.flooded = !g.answered.Swap(false) && now.Sub(g.since) < time.Duration(moved/kind.rate)*time.Microsecond
 		g.position, g.since = r.position, now
 	}
 	if g.flooded {
-		spin.Idle()
-		g.flooded = c.receivable() && !g.answered.Load() && r.size <= floodRecord
+		g.flooded = !g.answered.Load() && spin.Idle(kind.lead) && c.receivable()
 	}
 	return g.flooded
 }

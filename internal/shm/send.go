@@ -25,8 +25,11 @@ type sender struct {
 	start uint64 // position at which this ring was entered
 	freed uint64 // lane.consumed, as last read and checked
 
-	waiter spin.Waiter
-	growth growth
+	waiter     spin.Waiter
+	growth     growth
+	oneWayFrom uint64 // the position past which nothing has come back for a while
+	bulk       bulkCopier
+	warm       atomic.Int32 // bytes for warmUp, which looks before it takes the guard
 }
 
 // Reserve implements link.Link.
@@ -64,6 +67,9 @@ func (c *conn) commit(n int) {
 	s.room -= size
 	s.advance(size)
 	c.publish(slot, word)
+	if s.position > s.oneWayFrom || size >= minWarm {
+		s.lookAhead(size)
+	}
 }
 
 // makeRoom returns how much of want now fits at the cursor, or 0.
@@ -148,6 +154,7 @@ func (c *conn) publish(slot *atomic.Uint64, word uint64) {
 	}
 	if answered := &c.recv.gauge.answered; !answered.Load() {
 		answered.Store(true)
+		s.oneWayFrom = s.position + oneWayAfter
 	}
 }
 

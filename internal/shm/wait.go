@@ -13,8 +13,8 @@ func (c *conn) Wait(d link.Direction) {
 	if d == link.Send {
 		waiter = &c.send.waiter
 		ready = !spin.Crowded() && waiter.Spin(c.sendable)
-	} else if !spin.Crowded() {
-		ready = c.dropBack() || waiter.Spin(c.receivable)
+	} else {
+		ready = !spin.Crowded() && (c.dropBack() || c.pollRecord())
 	}
 	if !ready && (!spin.Crowded() || !c.sit(d)) {
 		c.bell.park(d)
@@ -23,6 +23,17 @@ func (c *conn) Wait(d link.Direction) {
 		woken.Store(false)
 		waiter.Disregard()
 	}
+}
+
+// pollRecord polls for the next record, and reports whether there is news.
+func (c *conn) pollRecord() bool {
+	if c.send.warm.Load() != 0 {
+		c.warmUp()
+	}
+	r := &c.recv
+	slot := r.slot()
+	seen := slot.Load()
+	return seen>>32 == tag(r.position) || r.waiter.SpinOn(slot, seen, c.receivable)
 }
 
 // sit leaves the polling to the sweeper, and reports whether there is news. The

@@ -62,7 +62,11 @@ func (w *Waiter) Disregard() { w.backoff = max(w.backoff, w.before) }
 
 // Spin polls ready for as long as that is likely to pay, and reports whether
 // it came true. If not, the caller arms its wake-up, looks again and parks.
-func (w *Waiter) Spin(ready func() bool) bool {
+func (w *Waiter) Spin(ready func() bool) bool { return w.SpinOn(nil, 0, ready) }
+
+// SpinOn is Spin for a waiter whose news usually is that word differs from seen.
+// It notices that sooner, and reports it even if ready would not.
+func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) bool {
 	if w.before = w.backoff; w.skip > 0 {
 		w.skip--
 		return false
@@ -74,7 +78,15 @@ func (w *Waiter) Spin(ready func() bool) bool {
 	if w.streak >= maxStreak/2 {
 		polls = longPolls
 	}
-	if poll(polls, ready) {
+	hit := false
+	if word == nil {
+		hit = poll(polls, ready)
+	} else {
+		for ; polls > 0 && !hit; polls -= briefPolls {
+			hit = pollWord(word, seen, briefPolls) || ready()
+		}
+	}
+	if hit {
 		w.backoff, w.streak = w.backoff/2, min(w.streak+1, maxStreak)
 		return true
 	}
@@ -82,7 +94,7 @@ func (w *Waiter) Spin(ready func() bool) bool {
 	if took > timeSlice {
 		noteDelay(1)
 	}
-	if hit && took < shortWait && polls == briefPolls {
+	if hit && took < shortWait && w.streak < maxStreak/2 {
 		w.streak += 2
 	} else {
 		w.streak /= 2
@@ -135,9 +147,22 @@ func (w *Waiter) yieldAndPoll(ready func() bool) (took time.Duration, hit bool) 
 	}
 }
 
-// Idle lets a few microseconds pass without touching memory.
-func Idle() {
-	for range 96 {
+// Pause idles for some tens of nanoseconds, n times over.
+func Pause(n int) {
+	for range n {
 		pause()
 	}
+}
+
+// Idle lets some microseconds pass without touching shared memory, and reports
+// true. It does nothing where the peer may need that CPU time.
+func Idle(d time.Duration) bool {
+	if runtime.NumCPU() == 1 || maxSpinners.Load() < 0 {
+		return false
+	}
+	// The count is for a clock that stands still.
+	for start, left := time.Now(), d; left > 0 && time.Since(start) < d; left -= 20 * time.Nanosecond {
+		Pause(briefPolls)
+	}
+	return true
 }

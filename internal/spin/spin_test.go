@@ -1,8 +1,11 @@
 package spin
 
 import (
+	"runtime"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 )
 
 // polls returns how often one wait looks, if it comes true at the given look.
@@ -46,6 +49,29 @@ func TestNoRoomMeansNoYielding(t *testing.T) {
 		SetCPUQuota(0.5)
 		if got := polls(new(Waiter), 0); got != briefPolls {
 			t.Errorf("on half a core: %d polls", got)
+		}
+	})
+}
+
+func TestSpinOnSeesTheWordAndOtherNews(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var word atomic.Uint64
+		word.Store(1 << 40)
+		changed, same := new(Waiter).SpinOn(&word, 0, never), new(Waiter).SpinOn(&word, 1<<40, never)
+		if other := new(Waiter).SpinOn(&word, 1<<40, func() bool { return true }); !changed || same || !other {
+			t.Errorf("changed: %v, the same: %v, other news: %v", changed, same, other)
+		}
+	})
+}
+
+func TestIdleEndsAndRespectsAQuota(t *testing.T) {
+	defer maxSpinners.Store(0)
+	synctest.Test(t, func(t *testing.T) {
+		if got := Idle(time.Microsecond); got != (runtime.NumCPU() > 1) {
+			t.Errorf("with %d CPUs: %v", runtime.NumCPU(), got)
+		}
+		if SetCPUQuota(1); Idle(time.Microsecond) {
+			t.Error("idled under a quota of one core")
 		}
 	})
 }

@@ -25,8 +25,8 @@ type Info struct {
 // A Conn is a net.Conn over a link, which it owns.
 type Conn struct {
 	link   link.Link
-	copier link.Copier // the link, or nil
-	sides  [2]side     // by link.Direction
+	copier link.Copier
+	sides  [2]side // by link.Direction
 	info   Info
 
 	closing atomic.Bool
@@ -42,7 +42,7 @@ func New(l link.Link, info Info) *Conn {
 	c := &Conn{link: l, info: info}
 	c.sides[link.Recv].guard = l.Guard(link.Recv)
 	c.sides[link.Send].guard = l.Guard(link.Send)
-	c.copier, _ = l.(link.Copier)
+	c.copier = link.CopierOf(l)
 	c.holds.Store(1)
 	return c
 }
@@ -51,13 +51,13 @@ func New(l link.Link, info Info) *Conn {
 func (c *Conn) Read(p []byte) (int, error) {
 	s := &c.sides[link.Recv]
 	s.guard.Lock()
-	if s.stop.Load() == 0 && c.copier != nil && c.copier.Get(p) {
-		s.count(len(p))
+	if s.stop.Load() == 0 && c.copier.Get(p) {
+		s.moved.Add(len(p))
 		s.guard.Unlock()
 		return len(p), nil
 	}
 	n, err := c.read(s, p)
-	s.count(n)
+	s.moved.Add(n)
 	s.guard.Unlock()
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = c.OpError("read", err)
@@ -85,7 +85,7 @@ func (c *Conn) read(s *side, p []byte) (n int, _ error) {
 		if !c.wait(link.Recv) {
 			break
 		}
-		if c.copier != nil && c.copier.Get(p) {
+		if c.copier.Get(p) {
 			return len(p), nil
 		}
 	}
@@ -96,13 +96,13 @@ func (c *Conn) read(s *side, p []byte) (n int, _ error) {
 func (c *Conn) Write(p []byte) (int, error) {
 	s := &c.sides[link.Send]
 	s.guard.Lock()
-	if s.stop.Load() == 0 && c.copier != nil && c.copier.Put(p) {
-		s.count(len(p))
+	if s.stop.Load() == 0 && c.copier.Put(p) {
+		s.moved.Add(len(p))
 		s.guard.Unlock()
 		return len(p), nil
 	}
 	n, err := c.write(s, p)
-	s.count(n)
+	s.moved.Add(n)
 	s.guard.Unlock()
 	if err != nil {
 		err = c.OpError("write", err)
@@ -123,7 +123,7 @@ func (c *Conn) write(s *side, p []byte) (n int, _ error) {
 			going = c.wait(link.Send)
 			continue
 		}
-		copied := copy(room, p[n:])
+		copied := c.copier.Fill(room, p[n:])
 		// The path may hold bytes back only if another Commit is sure to follow.
 		more := n+copied < len(p) && s.stop.Load() == 0
 		if err := c.link.Commit(copied, more); err != nil {
@@ -139,10 +139,8 @@ func (c *Conn) write(s *side, p []byte) (n int, _ error) {
 
 // wait blocks until the link may have news, and reports whether to go on.
 func (c *Conn) wait(d link.Direction) bool {
-	s := &c.sides[d]
-	s.publishCount()
 	c.link.Wait(d)
-	return s.stop.Load() == 0
+	return c.sides[d].stop.Load() == 0
 }
 
 // CloseWrite ends the stream that this end writes. The peer reads what was
@@ -174,9 +172,6 @@ func (c *Conn) Close() error {
 	recv.Lock()
 	send.Lock()
 	err := c.link.Close()
-	for d := range c.sides {
-		c.sides[d].publishCount()
-	}
 	send.Unlock()
 	recv.Unlock()
 	c.Drop()

@@ -17,7 +17,7 @@ func (c *Conn) Stopped(d link.Direction) error {
 }
 
 // Count adds to the bytes that Moved reports. The caller holds the guard.
-func (c *Conn) Count(d link.Direction, n int) { c.sides[d&1].count(n) }
+func (c *Conn) Count(d link.Direction, n int) { c.sides[d&1].moved.Add(n) }
 
 // Retain keeps the link's memory mapped, even past Close, until Drop. The
 // caller holds a guard and has seen that the connection is not closed.

@@ -24,8 +24,7 @@ type side struct {
 	// stop is set before link.Wake, and read after link.Wait and under guard.
 	stop atomic.Uint32
 
-	moved     uint64        // bytes, under guard
-	published atomic.Uint64 // moved, a while ago, for those without the guard
+	moved link.Counter // bytes
 
 	mu       sync.Mutex
 	deadline time.Time
@@ -46,19 +45,6 @@ func (s *side) cause() error {
 	return os.ErrDeadlineExceeded
 }
 
-// count spares the hot path an atomic store, but for one in each MiB.
-func (s *side) count(n int) {
-	if s.moved += uint64(n); s.moved-s.published.Load() >= 1<<20 {
-		s.published.Store(s.moved)
-	}
-}
-
-func (s *side) publishCount() {
-	if s.published.Load() != s.moved {
-		s.published.Store(s.moved)
-	}
-}
-
 // interrupt stops calls in one direction, and returns the earlier reasons.
 func (c *Conn) interrupt(d link.Direction, reason uint32) uint32 {
 	before := c.sides[d].stop.Or(reason)
@@ -66,13 +52,5 @@ func (c *Conn) interrupt(d link.Direction, reason uint32) uint32 {
 	return before
 }
 
-// Moved returns the bytes read or written so far. During a call that has not
-// yet had to wait, it may lag by 1 MiB.
-func (c *Conn) Moved(d link.Direction) uint64 {
-	s := &c.sides[d]
-	if s.guard.TryLock() {
-		s.publishCount()
-		s.guard.Unlock()
-	}
-	return s.published.Load()
-}
+// Moved returns the bytes that calls have read or written so far.
+func (c *Conn) Moved(d link.Direction) uint64 { return c.sides[d].moved.Load() }

@@ -1,0 +1,160 @@
+//go:build linux
+
+package shm
+
+import (
+	"bytes"
+	"encoding/binary"
+	"testing"
+
+	"github.com/verbline/verbline/internal/conntest"
+	"github.com/verbline/verbline/internal/link"
+)
+
+func TestCopyPastCacheAtEveryAlignment(t *testing.T) {
+	from := conntest.Pattern(1, 5*cacheLine)
+	for start := range cacheLine {
+		for n := 2 * cacheLine; n <= 4*cacheLine; n++ {
+			got, want := make([]byte, 6*cacheLine), make([]byte, 6*cacheLine)
+			copyPastCache(got[start:], from[3:3+n])
+			if copy(want[start:], from[3:3+n]); !bytes.Equal(got, want) {
+				t.Fatalf("%d bytes at offset %d came out wrong", n, start)
+			}
+		}
+	}
+}
+
+// share returns how much of 1 GiB bypasses the cache, at given costs.
+func share(b *bulkCopier, plain, bypass func() float64) float64 {
+	const piece, pieces = 64 << 10, 16 << 10
+	bypassed := 0
+	for range pieces {
+		cost := plain
+		if b.bypassing {
+			cost = bypass
+			bypassed++
+		}
+		if b.left > 0 {
+			b.left -= piece
+		} else {
+			b.step(cost())
+		}
+	}
+	return float64(bypassed) / pieces
+}
+
+func TestBulkCopierFollowsTheCosts(t *testing.T) {
+	constant := func(cost float64) func() float64 { return func() float64 { return cost } }
+	calls := 0
+	oftenInterrupted := func() float64 {
+		calls++
+		return []float64{1, 50, 50}[calls%3]
+	}
+	var b bulkCopier
+	for _, phase := range []struct {
+		name        string
+		plain       func() float64
+		least, most float64
+	}{
+		{"near", constant(0.8), 0, 0.01},
+		{"near, with accidents", oftenInterrupted, 0, 0.02},
+		{"far", constant(3), 0.95, 0.995},
+		{"near again", constant(0.8), 0, 0.13}, // the spell runs out
+	} {
+		if got := share(&b, phase.plain, constant(1)); got < phase.least || got > phase.most {
+			t.Errorf("%s: %.3f of the bytes bypassed the cache", phase.name, got)
+		}
+	}
+}
+
+func TestBypassedBytesArrive(t *testing.T) {
+	a, b := newRig(t).pair(t)
+	a.inner.send.bulk = bulkCopier{left: spell, bypassing: true}
+	data := conntest.Pattern(2, 16<<20)
+	done := make(chan error)
+	go func() {
+		var err error
+		for rest, n := data, bulkPiece; len(rest) > 0 && err == nil; n += 4099 {
+			_, err = a.Write(rest[:min(n, len(rest))])
+			rest = rest[min(n, len(rest)):]
+		}
+		done <- err
+	}()
+	mustRead(t, b, data)
+	if err := <-done; err != nil || canBypassCache && a.inner.send.bulk.left == spell {
+		t.Errorf("error %v, or nothing bypassed the cache", err)
+	}
+}
+
+func TestWarmUpTouchesOnlyFreeRoom(t *testing.T) {
+	a, b := newRig(t).pair(t)
+	s := &a.inner.send
+	record := bytes.Repeat([]byte{0xff}, 3000)
+	for range 40 { // with little room left, and across wraps
+		for range 4 {
+			mustWrite(t, a, record)
+			a.inner.warmUp()
+		}
+		mustRead(t, b, bytes.Repeat(record, 4))
+	}
+
+	mustWrite(t, a, record)
+	room, _ := a.inner.Reserve(len(record))
+	copy(room, record)
+	a.inner.warmUp()
+	if _ = a.inner.Commit(len(room), false); s.tier != 0 {
+		t.Fatal("the ring grew, so the test had room to spare")
+	}
+	mustRead(t, b, bytes.Repeat(record, 2))
+
+	for range 10 {
+		mustWrite(t, a, record)
+		mustRead(t, b, record)
+		if next := s.ring[s.offset:][:min(s.room, len(record))]; len(next) == len(record) {
+			copy(next[headerSize:], record)
+			if a.inner.warmUp(); bytes.Count(next[headerSize:], []byte{0}) < len(record)/cacheLine-2 {
+				t.Error("the next record's lines were not claimed")
+			}
+			return
+		}
+	}
+	t.Error("there never was room for a second record")
+}
+
+func TestGetFrameTakesOnlyItsOwnKind(t *testing.T) {
+	frame := func(kind byte, n int, text string) []byte {
+		return append(binary.LittleEndian.AppendUint64(nil, link.FrameHeader(kind, n)), text...)
+	}
+	a, b := newRig(t).pair(t)
+	buf := make([]byte, 5)
+	for _, record := range [][]byte{
+		frame(2, 5, "other"), frame(1, 6, "longer"), frame(1, 5, "cut"), frame(1, 1, "extra"), []byte("short"),
+	} {
+		mustWrite(t, a, record)
+		if n, ok := b.inner.GetFrame(1, buf); ok {
+			t.Fatalf("%q passed for a frame of %d bytes", record, n)
+		}
+		mustRead(t, b, record)
+	}
+	for _, text := range []string{"", "hello"} {
+		if _, ok := b.inner.GetFrame(1, buf); ok {
+			t.Fatal("an empty ring held a frame")
+		}
+		mustWrite(t, a, frame(1, len(text), text))
+		if !a.inner.PutFrame(1, []byte(text)) {
+			t.Fatal("no room in an empty ring")
+		}
+		if n, ok := b.inner.GetFrame(1, buf); !ok || string(buf[:n]) != text {
+			t.Errorf("got %q, %v for %q", buf[:n], ok, text)
+		}
+		mustRead(t, b, frame(1, len(text), text))
+	}
+
+	// A length that leads out of the ring, with a buffer that would hold it.
+	r := &b.inner.recv
+	binary.LittleEndian.PutUint64(r.ring[r.offset+headerSize:], link.FrameHeader(1, len(r.ring)))
+	r.slot().Store(header(r.position, kindData, link.FrameHeaderSize+len(r.ring)))
+	if _, ok := b.inner.GetFrame(1, make([]byte, 2*len(r.ring))); ok {
+		t.Error("a frame longer than the ring was taken")
+	}
+}
