@@ -5,6 +5,7 @@ package main
 import (
 	"bytes"
 	"encoding/xml"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 )
 
 func TestMain(m *testing.M) {
@@ -96,6 +98,37 @@ func TestJudge(t *testing.T) {
 		rep.print(io.Discard)
 		if v.Ratio != c.ratio || v.Status != c.want || rep.failure() != nil != (c.want == failed) {
 			t.Errorf("%+v: got %v, %q", c, v.Ratio, v.Status)
+		}
+	}
+}
+
+func TestPlacementsAreComparedWithThemselves(t *testing.T) {
+	rounds := func(near, far int, scale float64) (o outcome) {
+		for where, n := range map[placement]int{nearCPUs: near, farCPUs: far, unplaced: 1} {
+			for range n {
+				cost := map[placement]float64{nearCPUs: 1, farCPUs: 4, unplaced: 2}[where]
+				o.Rounds, o.Placements = append(o.Rounds, figures{p50: scale * cost}), append(o.Placements, where)
+			}
+		}
+		return o
+	}
+	r := row{name: "trip", metric: p50, ours: &trial{name: "ours"}, peers: []*trial{{name: "peer"}}, byPlacement: true}
+	for want, all := range map[string]results{
+		"trip, near 0.5; trip, far 0.5; ": {"ours": rounds(3, 6, 1), "peer": rounds(6, 3, 2)},
+		"trip, far 0.5; ":                 {"ours": rounds(2, 6, 1), "peer": rounds(6, 3, 2)},
+		"trip 2; ":                        {"ours": rounds(2, 6, 1), "peer": rounds(6, 2, 2)},
+	} {
+		got := ""
+		for _, v := range r.verdicts(all) {
+			got += fmt.Sprintf("%s %g; ", v.Name, v.Ratio)
+		}
+		if got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+	for trips, want := range map[[2]time.Duration]placement{{100, 120}: nearCPUs, {500, 400}: farCPUs, {100, 500}: unplaced, {0, 100}: unplaced} {
+		if got := placementOf(trips[0], trips[1]); got != want {
+			t.Errorf("%v is %q, want %q", trips, got, want)
 		}
 	}
 }

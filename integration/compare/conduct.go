@@ -22,8 +22,9 @@ import (
 type results map[string]outcome
 
 type outcome struct {
-	Rounds []figures
-	Error  string `json:",omitempty"` // what ended it early
+	Rounds     []figures
+	Placements []placement // of each round
+	Error      string      `json:",omitempty"` // what ended it early
 }
 
 // resultsPrefix marks the line of conduct's output, among whatever else a guest prints.
@@ -68,7 +69,7 @@ func conduct(ctx context.Context, encodedPlan string, startFar starter) error {
 			if t.guests { // only seen if the guests fail, when it says where
 				fmt.Fprintf(os.Stderr, "%s, after %s\n", name, time.Since(start).Round(time.Second))
 			}
-			f, err := p.take(ctx, t, round, startFar)
+			f, where, err := p.take(ctx, t, round, startFar)
 			if ctx.Err() != nil {
 				return ctx.Err()
 			}
@@ -76,7 +77,7 @@ func conduct(ctx context.Context, encodedPlan string, startFar starter) error {
 				o.Error = err.Error()
 				fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
 			} else {
-				o.Rounds = append(o.Rounds, f)
+				o.Rounds, o.Placements = append(o.Rounds, f), append(o.Placements, where)
 			}
 			all[name] = o
 		}
@@ -107,7 +108,7 @@ func (p *pair) weigh() (u usages) {
 }
 
 // take measures t once.
-func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (figures, error) {
+func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (figures, placement, error) {
 	length := p.Length * time.Duration(max(t.stretch, 1))
 	if t.once {
 		length *= time.Duration(p.Rounds)
@@ -116,12 +117,12 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 	defer cancel()
 	far, err := startFar(ctx, t)
 	if err != nil {
-		return nil, err
+		return nil, unplaced, err
 	}
 	defer far.Stop()
 	near, err := startWorker(ctx, t)
 	if err != nil {
-		return nil, err
+		return nil, unplaced, err
 	}
 	defer near.Stop()
 
@@ -150,11 +151,11 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 		full = ends.weigh()
 	}
 	if ends.err != nil {
-		return nil, ends.err
+		return nil, unplaced, ends.err
 	}
 	f := figuresOf(t, r.Sample, before, after)
 	if t.conns > 0 {
 		f[resident] = growth(empty, full) / float64(t.conns)
 	}
-	return f, nil
+	return f, r.Placement, nil
 }

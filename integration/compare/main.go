@@ -4,7 +4,8 @@
 // and says which targets it meets. Run it with 'make compare'.
 //
 // Every measurement has two fresh processes, and each round takes all the
-// measurements once, in alternating order. A row compares medians. Peers that
+// measurements once, in alternating order. A row compares medians, and
+// sets rounds in which two CPUs shared a cache apart from the others. Peers that
 // are not on PATH are left out. They listen on every interface, so all of this
 // happens in a network namespace that has only loopback.
 //
@@ -139,7 +140,7 @@ func measureRows(ctx context.Context, rows []row, p plan) (rep report, err error
 		err = all.collect(guestsCommand(ctx, guests))
 	}
 	for _, r := range rows {
-		rep.Rows = append(rep.Rows, r.judge(all))
+		rep.Rows = append(rep.Rows, r.verdicts(all)...)
 	}
 	return rep, err
 }

@@ -165,6 +165,7 @@ func (rep report) print(w io.Writer) {
 	}
 	_ = columns.Flush()
 	fmt.Fprintf(w, "\n%d met, %d missed, %d without their peer, %d failed\n", counts[met], counts[missed], counts[noPeer], counts[failed])
+	fmt.Fprintf(w, "Near and far: a cache line's round trip between the two CPUs took less, or more, than %v.\n", farTrip)
 	fmt.Fprintln(w, `CPU, memory and allocations are of both ends together. "Software rdma" and "guests" say nothing about adapters.`)
 }
 

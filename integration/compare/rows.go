@@ -27,6 +27,8 @@ type row struct {
 	target target
 	ours   *trial
 	peers  []*trial
+	// byPlacement keeps rounds with near CPUs apart from those with far ones.
+	byPlacement bool
 }
 
 // A target bounds a row's ratio, or its figure if it has no peer. The zero
@@ -45,7 +47,7 @@ func faster(n float64) target  { return target{AtLeast: n, Faster: true} }
 type rowList []row
 
 func (l *rowList) add(name string, m metric, goal target, ours *trial, peers ...*trial) {
-	*l = append(*l, row{name, m, goal, ours, peers})
+	*l = append(*l, row{name: name, metric: m, target: goal, ours: ours, peers: peers})
 }
 
 // table lists every row. Trials of the same name are measured once.
@@ -67,6 +69,7 @@ func (l *rowList) microbenchmarks() {
 	each := func(name string, m metric, goal target, test bench.Test, size int, peers ...*trial) {
 		for _, api := range []bench.API{bench.Stream, bench.Message} {
 			l.add(fmt.Sprintf("shm %s, %s", api, name), m, goal, one(shm, api, test, size), peers...)
+			(*l)[len(*l)-1].byPlacement = true
 		}
 	}
 	each("64 B round trip", p50, atMost(1), bench.Latency, small, ucxTest("tag_lat", small, 400*time.Nanosecond))
@@ -115,15 +118,14 @@ func (l *rowList) programs() {
 	}
 	l.neverWorse("net/http, 64 callers", rpcs(overHTTP, 64))
 	l.neverWorse("gRPC, 64 callers", rpcs(overGRPC, 64))
-	for i, w := range alone {
+	names, all := append(names, "net/http, 64 callers"), append(slices.Clone(alone), rpcs(overHTTP, 64))
+	for i, w := range all {
 		l.neverWorse("one CPU, "+names[i], w.with(", one CPU", func(t *trial) { t.oneCPU = true }))
 	}
-	for i, w := range alone {
+	for i, w := range all {
 		// A call can take several of the scheduler's 10 ms slices here.
 		l.neverWorse("busy CPUs, "+names[i], w.with(", busy CPUs", func(t *trial) { t.hogs, t.stretch = true, 2 }))
 	}
-	l.neverWorse("busy CPUs, net/http, 64 callers", rpcs(overHTTP, 64).with(", busy CPUs", func(t *trial) { t.hogs, t.stretch = true, 2 }))
-	l.neverWorse("one CPU, net/http, 64 callers", rpcs(overHTTP, 64).with(", one CPU", func(t *trial) { t.oneCPU = true }))
 	l.add("one request a millisecond, round trip", p50, atMost(1), paced(shm), paced(unixSocket))
 	l.add("one request a millisecond, CPU", cpu, atMost(2), paced(shm), paced(unixSocket))
 }

@@ -112,12 +112,20 @@ func (e *end) obey(ctx context.Context, o order) (reply any, err error) {
 type ran struct {
 	Sample        bench.Sample
 	Before, After usage
+	Placement     placement
 }
 
 func (e *end) run() (r ran, err error) {
+	// The probe takes both CPUs, so it is only for the trials of one quiet connection.
+	probe := func() time.Duration { return 0 }
+	if t := e.trial; t.size > 0 && t.conns == 0 && !t.hogs && !t.guests {
+		probe = lineTrip
+	}
+	trip := probe()
 	r.Before = e.usage()
 	r.Sample, err = e.measure()
 	r.After = e.usage()
+	r.Placement = placementOf(trip, probe())
 	return r, err
 }
 
