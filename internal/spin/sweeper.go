@@ -16,7 +16,7 @@ const (
 	// workPerHit is what a woken goroutine may take without counting as a delay.
 	workPerHit = 20 * time.Microsecond
 	// stepAsideAfter fruitless polling, other threads get the CPU between sweeps.
-	stepAsideAfter = 5 * time.Microsecond
+	stepAsideAfter = 2 * time.Microsecond
 )
 
 // A Sweeper is one goroutine that polls for many waiters, between the goroutines

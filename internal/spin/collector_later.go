@@ -1,0 +1,5 @@
+//go:build go1.28
+
+package spin
+
+func collecting() bool { return false }

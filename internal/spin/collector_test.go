@@ -1,0 +1,38 @@
+//go:build !go1.28
+
+package spin
+
+import (
+	"runtime"
+	"runtime/debug"
+	"testing"
+)
+
+func TestTheOnlyProcessorIsLeftToTheCollector(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	defer parks.Store(0)
+	if runtime.GC(); collecting() {
+		t.Fatal("collecting after the end of a collection")
+	}
+	for range 1000 {
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			runtime.GC()
+		}()
+		for yields := 0; yields < 100 && !collecting(); yields++ {
+			runtime.Gosched()
+		}
+		var w Waiter
+		parks.Store(0)
+		before, n, after := collecting(), polls(&w, 0), collecting()
+		if <-done; before && after {
+			if n != briefPolls || w.backoff != 0 {
+				t.Errorf("during a collection: %d polls, and a back-off of %d", n, w.backoff)
+			}
+			return
+		}
+	}
+	t.Error("never saw a collection under way")
+}
