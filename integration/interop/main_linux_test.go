@@ -51,6 +51,9 @@ func rerunInNamespace() error {
 	if out, err := exec.Command("go", "-C", "../..", "build", "-buildvcs=false", "-ldflags=-w", "-o", command(), "./cmd/verbline").CombinedOutput(); err != nil {
 		return fmt.Errorf("build the command: %w\n%s", err, out)
 	}
+	if err := run("../../scripts/guest --prepare"); err != nil {
+		return err
+	}
 	runtime.LockOSThread() // the child dies with the thread that started it
 	rerun := exec.Command(os.Args[0], os.Args[1:]...)
 	rerun.Stdout, rerun.Stderr = os.Stdout, os.Stderr
