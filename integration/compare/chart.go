@@ -30,7 +30,7 @@ func (v verdict) advantage(ratio float64) float64 {
 // chart draws each row that has a peer and a target as a bar from parity, on a
 // scale of powers of two.
 func (rep report) chart() []byte {
-	rows := slices.DeleteFunc(slices.Clone(rep.Rows), func(v verdict) bool { return v.Ratio == 0 || v.goal() == "" })
+	rows := slices.DeleteFunc(slices.Clone(rep.Rows), func(v verdict) bool { return v.Ratio == 0 || v.goal() == "" || v.Status == tooFew })
 	goal := func(v verdict) float64 { return v.advantage(v.Target.AtLeast + v.Target.AtMost) }
 	low, high := -1.0, 1.0
 	for _, v := range rows {
@@ -75,7 +75,7 @@ func (rep report) chart() []byte {
 		if v.Status == missed {
 			colour = orange
 		}
-		text(plotLeft-10, y+14, `text-anchor="end"`, v.Name)
+		text(plotLeft-10, y+14, `text-anchor="end"`, v.title())
 		box(min(x(1), tip), y+4, max(math.Abs(tip-x(1)), 1), 12, colour)
 		box(x(goal(v))-1, y+2, 2, 16, ink)
 		text(plotRight+60, y+14, `text-anchor="end" font-weight="bold"`, units.Figures(v.advantage(v.Ratio))+"×")

@@ -112,15 +112,16 @@ func TestPlacementsAreComparedWithThemselves(t *testing.T) {
 		}
 		return o
 	}
-	r := row{name: "trip", metric: p50, ours: &trial{name: "ours"}, peers: []*trial{{name: "peer"}}, byPlacement: true}
+	r := row{name: "trip", metric: p50, target: atMost(1), ours: &trial{name: "ours"}, peers: []*trial{{name: "peer"}}, byPlacement: true}
 	for want, all := range map[string]results{
-		"trip, near 0.5; trip, far 0.5; ": {"ours": rounds(3, 6, 1), "peer": rounds(6, 3, 2)},
-		"trip, far 0.5; ":                 {"ours": rounds(2, 6, 1), "peer": rounds(6, 3, 2)},
-		"trip 2; ":                        {"ours": rounds(2, 6, 1), "peer": rounds(6, 2, 2)},
+		"trip, near 0.5 met; trip, far 0.5 met; ":            {"ours": rounds(3, 6, 1), "peer": rounds(6, 3, 2)},
+		"trip, near 0.5 too few rounds; trip, far 0.5 met; ": {"ours": rounds(2, 6, 1), "peer": rounds(6, 3, 2)},
+		"trip, far 0.5 met; ":                                {"ours": rounds(0, 6, 1), "peer": rounds(6, 3, 2)},
+		"trip 2 MISSED; ":                                    {"ours": rounds(2, 6, 1), "peer": rounds(6, 2, 2)},
 	} {
 		got := ""
 		for _, v := range r.verdicts(all) {
-			got += fmt.Sprintf("%s %g; ", v.Name, v.Ratio)
+			got += fmt.Sprintf("%s %g %s; ", v.title(), v.Ratio, v.Status)
 		}
 		if got != want {
 			t.Errorf("got %q, want %q", got, want)

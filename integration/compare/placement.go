@@ -102,9 +102,10 @@ func pin(cpu int, allowed *unix.CPUSet) (undo func()) {
 	}
 }
 
-// verdicts judges r once for each placement that has enough rounds, or else
-// once over all rounds.
+// verdicts judges r for each placement that it saw. If none has enough rounds,
+// it judges all rounds together.
 func (r row) verdicts(all results) (verdicts []verdict) {
+	judged := false
 	for _, where := range []placement{nearCPUs, farCPUs} {
 		there, enough := make(results), r.byPlacement
 		for _, t := range append([]*trial{r.ours}, r.peers...) {
@@ -118,14 +119,24 @@ func (r row) verdicts(all results) (verdicts []verdict) {
 			absent := t.peer != nil && o.Rounds == nil && o.Error == ""
 			there[t.name], enough = kept, enough && (len(kept.Rounds) >= leastRounds || absent)
 		}
-		if enough {
-			v := r.judge(there)
-			v.Name += ", " + string(where)
+		v := r.judge(there)
+		if v.Placement, judged = where, judged || enough; !enough && v.Status != failed {
+			v.Status = tooFew
+		}
+		if v.Ours.Rounds != nil {
 			verdicts = append(verdicts, v)
 		}
 	}
-	if verdicts == nil {
+	if !judged {
 		return []verdict{r.judge(all)}
 	}
 	return verdicts
+}
+
+// title is v's name, with its placement.
+func (v verdict) title() string {
+	if v.Placement == unplaced {
+		return v.Name
+	}
+	return v.Name + ", " + string(v.Placement)
 }

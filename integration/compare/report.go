@@ -36,14 +36,15 @@ type report struct {
 
 // A verdict is a measured row.
 type verdict struct {
-	Name   string  `json:"name"`
-	Metric metric  `json:"metric"`
-	Ours   series  `json:"ours,omitzero"`
-	Peer   series  `json:"peer,omitzero"`
-	Ratio  float64 `json:"ratio,omitempty"` // of the medians
-	Target target  `json:"target,omitzero"`
-	Status status  `json:"status,omitempty"`
-	Error  string  `json:"error,omitempty"`
+	Name      string    `json:"name"`
+	Placement placement `json:"placement,omitempty"`
+	Metric    metric    `json:"metric"`
+	Ours      series    `json:"ours,omitzero"`
+	Peer      series    `json:"peer,omitzero"`
+	Ratio     float64   `json:"ratio,omitempty"` // of the medians
+	Target    target    `json:"target,omitzero"`
+	Status    status    `json:"status,omitempty"`
+	Error     string    `json:"error,omitempty"`
 }
 
 type status string
@@ -52,6 +53,7 @@ const (
 	met    status = "met"
 	missed status = "MISSED"
 	noPeer status = "no peer"
+	tooFew status = "too few rounds"
 	failed status = "FAILED"
 )
 
@@ -160,11 +162,12 @@ func (rep report) print(w io.Writer) {
 	counts := make(map[status]int)
 	for _, v := range rep.Rows {
 		fmt.Fprintf(columns, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n",
-			v.Name, v.Ours.cells(v.Metric), v.Peer.Label, v.Peer.cells(v.Metric), v.ratio(), v.goal(), v.Status)
+			v.title(), v.Ours.cells(v.Metric), v.Peer.Label, v.Peer.cells(v.Metric), v.ratio(), v.goal(), v.Status)
 		counts[v.Status]++
 	}
 	_ = columns.Flush()
-	fmt.Fprintf(w, "\n%d met, %d missed, %d without their peer, %d failed\n", counts[met], counts[missed], counts[noPeer], counts[failed])
+	fmt.Fprintf(w, "\n%d met, %d missed, %d without their peer, %d with too few rounds, %d failed\n",
+		counts[met], counts[missed], counts[noPeer], counts[tooFew], counts[failed])
 	fmt.Fprintf(w, "Near and far: a cache line's round trip between the two CPUs took less, or more, than %v.\n", farTrip)
 	fmt.Fprintln(w, `CPU, memory and allocations are of both ends together. "Software rdma" and "guests" say nothing about adapters.`)
 }
@@ -198,7 +201,7 @@ func (v verdict) goal() string {
 	switch {
 	case bound == 0:
 		return ""
-	case v.Ratio != 0 || v.Status == noPeer || v.Status == failed:
+	case v.Ratio != 0 || v.Status == noPeer || v.Status == tooFew || v.Status == failed:
 		return fmt.Sprintf("%s%g", sign, bound)
 	}
 	return sign + v.Metric.format(bound)
