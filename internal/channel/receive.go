@@ -22,19 +22,15 @@ func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 	// The hot path, for a whole message that fits in buf while nothing is amiss.
 	room := buf[:min(cap(buf), m.maxSize)]
 	for m.total == 0 && m.broken == nil && m.conn.Stopped(link.Recv) == nil && ctx.Err() == nil {
-		n, whole := m.copier.GetFrame(recordWhole, room)
-		if !whole {
-			if data, err := m.link.Peek(); data != nil || err != nil {
-				break
-			}
-			m.wait(ctx, s)
-			n, whole = m.copier.GetFrame(recordWhole, room)
-		}
-		if whole {
+		if n, whole := m.copier.GetFrame(recordWhole, room); whole {
 			m.conn.Count(link.Recv, headerSize+n)
 			s.guard.Unlock()
 			return buf[:n], nil
 		}
+		if data, err := m.link.Peek(); data != nil || err != nil {
+			break
+		}
+		m.wait(ctx, s)
 	}
 	message, record, err := m.receive(ctx, buf[:0])
 	if record != nil {

@@ -272,6 +272,37 @@ func drain(t *testing.T, c *verbline.Channel, count int) {
 }
 
 // testSlowReader shows that unread messages stop their sender and nothing else.
+// A message that is sent after a call was cancelled belongs to the next call.
+func testRecvEndsBeforeLaterMessage(t *testing.T, p path) {
+	ctx, pair := bounded(t), p.pair(t)
+	const rounds = 20
+	taken := 0
+	for i := range rounds {
+		abandoned, cancel := context.WithCancel(ctx)
+		result := make(chan error)
+		go func() {
+			_, err := pair.b.Recv(abandoned, make([]byte, 8))
+			result <- err
+		}()
+		time.Sleep(time.Millisecond) // so that it is waiting, most of the time
+		cancel()
+		check(t, pair.a.Send(ctx, []byte{byte(i)}))
+		if err := <-result; err == nil {
+			taken++
+			continue
+		} else if !errors.Is(err, context.Canceled) {
+			t.Fatal(err)
+		}
+		got, err := pair.b.Recv(ctx, nil)
+		check(t, err)
+		wantBytes(t, "the message", got, []byte{byte(i)})
+	}
+	// A call that loses its CPU between the context and the link may take one.
+	if taken > rounds/2 {
+		t.Errorf("%d of %d cancelled calls took the message", taken, rounds)
+	}
+}
+
 func testSlowReader(t *testing.T, p path) {
 	ctx, pair := bounded(t), p.pair(t)
 	toA, toB := fill(t, pair.b), fill(t, pair.a)

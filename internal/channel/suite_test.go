@@ -14,6 +14,7 @@ var suite = []struct {
 	{"ManyGoroutines", testManyGoroutines},
 	{"CancelledSend", testCancelledSend},
 	{"CancelledRecv", testCancelledRecv},
+	{"RecvEndsBeforeLaterMessage", testRecvEndsBeforeLaterMessage},
 	{"SlowReader", testSlowReader},
 	{"Loans", testLoans},
 	{"Close", testClose},
