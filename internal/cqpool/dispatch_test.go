@@ -104,11 +104,22 @@ func TestEndlessTrafficDoesNotStarveAnotherQueue(t *testing.T) {
 	})
 }
 
+// eagerWaiter returns a Waiter whose next Spin polls. A stall in an earlier test
+// may have left the whole process parking at once for some waits.
+func eagerWaiter() *spin.Waiter {
+	for range 1 << 20 {
+		if new(spin.Waiter).Spin(func() bool { return true }) {
+			break
+		}
+	}
+	return new(spin.Waiter)
+}
+
 // spinFor has a completion arrive while s spins, and lets the poller run.
 func spinFor(t *testing.T, s *Slot, r *recorder) {
 	t.Helper()
 	before, sent := r.count(), false
-	if !s.Spin(new(spin.Waiter), func() bool {
+	if !s.Spin(eagerWaiter(), func() bool {
 		if !sent {
 			sent = true
 			cqOf(s).complete(s.qp, uint64(before))
@@ -175,14 +186,16 @@ func TestStalledSpinnerLosesItsLease(t *testing.T) {
 		spinner, _ := record(t, p, 10, 1)
 		sleeper, r := record(t, p, 10, 2)
 		sleeper.Park()
-		spinner.Spin(new(spin.Waiter), func() bool {
+		if !spinner.Spin(eagerWaiter(), func() bool {
 			cqOf(spinner).complete(1, 0)
 			pass(leaseTime)
 			cqOf(sleeper).complete(2, 1)
 			synctest.Wait()
 			r.expect(t, 1)
 			return true
-		})
+		}) {
+			t.Error("the spinner did not poll")
+		}
 	})
 }
 

@@ -26,6 +26,9 @@ func (g *Guard) Init() { g.turn = make(chan struct{}, 1) }
 // TryLock takes the guard if it is free.
 func (g *Guard) TryLock() bool { return atomic.CompareAndSwapUint32(&g.held, 0, 1) }
 
+// Contended reports whether anybody has ever had to wait for the guard.
+func (g *Guard) Contended() bool { return g.shared.Load() }
+
 // Lock takes the guard.
 func (g *Guard) Lock() {
 	if !atomic.CompareAndSwapUint32(&g.held, 0, 1) {

@@ -2,10 +2,7 @@
 
 package shm
 
-import (
-	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
-)
+import "github.com/verbline/verbline/internal/spin"
 
 // The lines that a writer is about to fill were last in the reader's cache, and
 // winning them back is much of what a record costs. So it is done ahead of time.
@@ -18,7 +15,7 @@ const (
 	// After a record of minWarm to maxWarm bytes, the wait for the answer is used
 	// to claim the lines of another like it.
 	minWarm = 4 * cacheLine
-	maxWarm = bulkPiece
+	maxWarm = bulkPiece + recordAlign
 	// warmDelay pauses let the peer begin on the last record undisturbed.
 	warmDelay = 4
 )
@@ -39,8 +36,11 @@ func (s *sender) lookAhead(size int) {
 // warmUp is called by this end's reader, when it is about to wait.
 func (c *conn) warmUp() {
 	s := &c.send
+	if s.guard.Contended() {
+		return // other goroutines write, and must not wait for this
+	}
 	spin.Pause(warmDelay)
-	if c.receivable() || !c.Guard(link.Send).TryLock() {
+	if c.receivable() || !s.guard.TryLock() {
 		return
 	}
 	if size := int(s.warm.Swap(0)); !s.lent {

@@ -19,7 +19,7 @@ type flood struct {
 	lead   time.Duration
 }
 
-const floodRecord = 512 // the largest record of a smallFlood
+const floodRecord = 512 + recordAlign // the largest record of a smallFlood
 
 var (
 	smallFlood = flood{4 << 10, 200, 3 * time.Microsecond}

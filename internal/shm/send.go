@@ -10,7 +10,7 @@ import (
 	"github.com/verbline/verbline/internal/spin"
 )
 
-// A sender is the writing end of a lane. Its guard covers all of it.
+// A sender is the writing end of a lane. Its guard covers all but warm.
 type sender struct {
 	guard link.Guard
 	cursor

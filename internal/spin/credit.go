@@ -2,7 +2,7 @@ package spin
 
 // credit tells a habit from an accident, such as a page fault or a collection.
 // Each good turn earns one, and a bad turn costs badTurn.
-type credit int
+type credit int8
 
 const (
 	badTurn   = 8

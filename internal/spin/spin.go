@@ -8,7 +8,7 @@
 //   - Then yield to runnable goroutines and threads between polls, if few other waiters do so.
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
-//   - After a yield that cost a time slice, all the process's waiters park for a while.
+//   - Where yields cost time slices, all the process's waiters park for a while.
 //   - With one processor, do not yield during a collection, which needs the idle time.
 //   - Waiters beyond those few do not poll: a Sweeper does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
@@ -47,6 +47,7 @@ type Waiter struct {
 	backoff uint16 // twice what skip became at the last miss
 	before  uint16 // backoff before the last wait
 	streak  uint8
+	credit  credit // against yields that cost a time slice
 	waking  atomic.Bool
 }
 
@@ -95,7 +96,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		return false
 	}
 	took, hit := w.yieldAndPoll(ready)
-	if took > timeSlice {
+	if w.credit.overdrawn(took > timeSlice) {
 		noteDelay(1)
 	}
 	if hit && took < shortWait && w.streak < maxStreak/2 {

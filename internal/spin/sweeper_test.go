@@ -74,6 +74,30 @@ func TestWakeNeedsNoSweepAndFreesTheWord(t *testing.T) {
 	})
 }
 
+func TestForgetOutlastsASweep(t *testing.T) {
+	s := NewSweeper(runtime.Gosched)
+	defer s.Close()
+	// This sweep stops halfway, in giving an answer that has no room.
+	seat, word := Seat{answer: make(chan bool)}, new(atomic.Uint64)
+	s.admit(watch{seat: &seat, ticket: seat.take(), word: word, seen: 1})
+	for tries := 0; seat.ticket.Load() != 0 && tries < 60_000; tries++ {
+		time.Sleep(time.Millisecond)
+	}
+	forgotten := make(chan struct{})
+	go func() {
+		s.Forget()
+		close(forgotten)
+	}()
+	select {
+	case <-forgotten:
+		t.Error("Forget returned during a sweep")
+	case <-time.After(20 * time.Millisecond):
+	}
+	<-seat.answer
+	<-forgotten
+	parks.Store(0)
+}
+
 func TestNewsBeforeSittingIsNotMissed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, seat := newHeldSweeper(t), new(Seat)
