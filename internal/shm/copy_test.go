@@ -90,13 +90,15 @@ func TestWarmUpTouchesOnlyFreeRoom(t *testing.T) {
 	a, b := newRig(t).pair(t)
 	s := &a.inner.send
 	record := bytes.Repeat([]byte{0xff}, 3000)
-	for range 40 { // with little room left, and across wraps
-		for range 4 {
-			mustWrite(t, a, record)
-			a.inner.warmUp()
-		}
-		mustRead(t, b, bytes.Repeat(record, 4))
+	// The last of these wraps, and ends less than its own size before unread bytes.
+	unread := bytes.Repeat([]byte{0xff}, 14_000)
+	mustWrite(t, a, unread[:5000])
+	mustRead(t, b, unread[:5000])
+	for _, n := range []int{5000, 5000, 4000} {
+		mustWrite(t, a, unread[:n])
 	}
+	a.inner.warmUp()
+	mustRead(t, b, unread)
 
 	mustWrite(t, a, record)
 	room, _ := a.inner.Reserve(len(record))
