@@ -133,10 +133,11 @@ func (s *Sweeper) run() {
 		took := now.Sub(before)
 		wasted += min(took, longestRound)
 		futile := wasted > budget
-		if !s.collect(hits > 0, futile) {
+		arrived := s.collect(hits > 0, futile)
+		if len(s.watches) == 0 {
 			return
 		}
-		delayed := s.credit.overdrawn(took > timeSlice+time.Duration(hits)*workPerHit)
+		delayed := s.credit.overdrawn(took > timeSlice+time.Duration(max(hits, arrived))*workPerHit)
 		if delayed {
 			noteDelay(len(s.watches))
 		}
@@ -155,9 +156,9 @@ func (s *Sweeper) run() {
 	}
 }
 
-// collect learns from the last sweep, takes in the new waits, and reports
-// whether the run goes on.
-func (s *Sweeper) collect(paid, futile bool) bool {
+// collect learns from the last sweep, takes in the new waits, and counts them.
+// With no waits left, the run is over.
+func (s *Sweeper) collect(paid, futile bool) (arrived int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if futile {
@@ -167,10 +168,11 @@ func (s *Sweeper) collect(paid, futile bool) bool {
 		s.backoff /= 2
 	}
 	s.watches = append(s.watches, s.arrivals...)
+	arrived = len(s.arrivals)
 	clear(s.arrivals)
 	s.arrivals = s.arrivals[:0]
 	s.running = len(s.watches) > 0
-	return s.running
+	return arrived
 }
 
 // sweep looks once at every word. If it is the last, it ends every wait.
