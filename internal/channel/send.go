@@ -24,7 +24,13 @@ func (m *Messages) Send(ctx context.Context, p []byte) error {
 			return err
 		}
 	}
-	err := m.send(ctx, p)
+	var err error
+	// The hot path: with room at hand it calls nothing but ctx and the link.
+	if len(p) <= m.onePiece && m.conn.Stopped(link.Send) == nil && ctx.Err() == nil && m.copier.PutFrame(recordWhole, p) {
+		m.conn.Count(link.Send, headerSize+len(p))
+	} else {
+		err = m.send(ctx, p)
+	}
 	s.guard.Unlock()
 	return err
 }
@@ -36,16 +42,11 @@ func (m *Messages) badSize(n int) error {
 	return fmt.Errorf("%w: it has %d bytes and the channel's maximum is %d; raise MaxMessageSize at both ends", ErrTooLarge, n, m.maxSize)
 }
 
-// send is the hot path: with room at hand it calls nothing but ctx and the link.
 func (m *Messages) send(ctx context.Context, p []byte) error {
 	if len(p) > m.onePiece {
 		return m.sendPieces(ctx, p)
 	}
 	size := headerSize + len(p)
-	if m.conn.Stopped(link.Send) == nil && ctx.Err() == nil && m.copier.PutFrame(recordWhole, p) {
-		m.conn.Count(link.Send, size)
-		return nil
-	}
 	room, err := m.reserve(ctx, size)
 	if err != nil {
 		return err

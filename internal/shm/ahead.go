@@ -17,15 +17,12 @@ const (
 	minWarm = 4 * cacheLine
 	maxWarm = bulkPiece + recordAlign
 	// warmDelay pauses let the peer begin on the last record undisturbed.
-	warmDelay = 4
+	warmDelay = 6
 )
 
-// lookAhead follows a record of size bytes.
-func (s *sender) lookAhead(size int) {
-	if s.position > s.oneWayFrom && size <= floodRecord && s.room >= prefetchLead+size {
-		prefetchForWriting(s.ring[s.offset+prefetchLead:][:size])
-	}
-	if size < minWarm || size > maxWarm {
+// expectAnother follows a record of minWarm bytes or more.
+func (s *sender) expectAnother(size int) {
+	if size > maxWarm {
 		size = 0
 	}
 	if int(s.warm.Load()) != size {

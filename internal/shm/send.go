@@ -61,14 +61,25 @@ func (c *conn) fits(n int) bool {
 	return n <= s.piece && recordSize(n) <= s.room && s.reader.Load()&flagClosed == 0 && !c.down.Load()
 }
 
+// commit is the hot path, so what it calls for every record is inlined.
 func (c *conn) commit(n int) {
 	s := &c.send
 	slot, word, size := s.slot(), header(s.position, kindData, n), recordSize(n)
 	s.room -= size
 	s.advance(size)
-	c.publish(slot, word)
-	if s.position > s.oneWayFrom || size >= minWarm {
-		s.lookAhead(size)
+	s.clearSlot()
+	if s.publish(slot, word) {
+		c.wakeReader()
+	}
+	if answered := &c.recv.gauge.answered; !answered.Load() {
+		answered.Store(true)
+		s.oneWayFrom = s.position + oneWayAfter
+	}
+	if size >= minWarm {
+		s.expectAnother(size)
+	}
+	if s.position > s.oneWayFrom && size <= floodRecord && s.room >= prefetchLead+size {
+		prefetchForWriting(s.ring[s.offset+prefetchLead:][:size])
 	}
 }
 
@@ -134,28 +145,32 @@ func (c *conn) control(kind, value int, next cursor) {
 	s := &c.send
 	slot, word := s.slot(), header(s.position, kind, value)
 	s.cursor, s.room = next, 0
-	c.publish(slot, word)
+	s.clearSlot()
+	if s.publish(slot, word) {
+		c.wakeReader()
+	}
 }
 
-// publish stores a header, once the cursor has moved past its record.
-func (c *conn) publish(slot *atomic.Uint64, word uint64) {
-	s := &c.send
-	// The reader looks at the cursor's slot next, where an earlier lap's payload
-	// could pass for a header. Reading it is cheaper than always clearing it.
+// clearSlot comes before publish, once the cursor has moved past a record. The
+// reader looks at the cursor's slot next, where an earlier lap's payload could
+// pass for a header. Reading it is cheaper than always clearing it.
+func (s *sender) clearSlot() {
 	if next := s.slot(); next.Load()>>32 == tag(s.position) {
 		next.Store(0)
 	}
+}
+
+// publish stores a header, and reports whether the reader must be woken.
+func (s *sender) publish(slot *atomic.Uint64, word uint64) (parked bool) {
 	raceRelease()
 	// Store, then load: pairs with the reader's arming and second look in park.
 	storeHeader(slot, word, &s.fence)
-	if s.reader.Load()&flagParked != 0 {
-		c.recv.waiter.ExpectWakeUp()
-		c.bell.ring(s.reader)
-	}
-	if answered := &c.recv.gauge.answered; !answered.Load() {
-		answered.Store(true)
-		s.oneWayFrom = s.position + oneWayAfter
-	}
+	return s.reader.Load()&flagParked != 0
+}
+
+func (c *conn) wakeReader() {
+	c.recv.waiter.ExpectWakeUp()
+	c.bell.ring(c.send.reader)
 }
 
 // CloseWrite implements link.Link.
