@@ -14,6 +14,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/verbline/verbline/internal/bench"
 )
 
 func TestMain(m *testing.M) {
@@ -131,6 +133,24 @@ func TestPlacementsAreComparedWithThemselves(t *testing.T) {
 		if got := placementOf(trips[0], trips[1]); got != want {
 			t.Errorf("%v is %q, want %q", trips, got, want)
 		}
+	}
+}
+
+func TestPooledP99WeighsRoundsByTheirCalls(t *testing.T) {
+	round := func(calls int64, slow int) *spread {
+		times := new(bench.Histogram)
+		for i := range int(calls) {
+			if i < slow {
+				times.Add(time.Second)
+			} else {
+				times.Add(time.Millisecond)
+			}
+		}
+		return spreadOf(times, calls)
+	}
+	rare, common := pooledP99([]*spread{round(10, 5), round(990, 0)}), pooledP99([]*spread{round(10, 0), round(990, 20)})
+	if rare < 0.9e6 || rare > 1.1e6 || common < 0.9e9 {
+		t.Errorf("with 5 slow calls in 1,000: %g ns; with 20: %g ns", rare, common)
 	}
 }
 

@@ -24,6 +24,7 @@ type results map[string]outcome
 type outcome struct {
 	Rounds     []figures
 	Placements []placement // of each round
+	Spreads    []*spread   // of each round, if they are to be pooled
 	Error      string      `json:",omitempty"` // what ended it early
 }
 
@@ -69,7 +70,7 @@ func conduct(ctx context.Context, encodedPlan string, startFar starter) error {
 			if t.guests { // only seen if the guests fail, when it says where
 				fmt.Fprintf(os.Stderr, "%s, after %s\n", name, time.Since(start).Round(time.Second))
 			}
-			f, where, err := p.take(ctx, t, round, startFar)
+			f, r, err := p.take(ctx, t, round, startFar)
 			if ctx.Err() != nil {
 				return ctx.Err()
 			}
@@ -77,7 +78,10 @@ func conduct(ctx context.Context, encodedPlan string, startFar starter) error {
 				o.Error = err.Error()
 				fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
 			} else {
-				o.Rounds, o.Placements = append(o.Rounds, f), append(o.Placements, where)
+				o.Rounds, o.Placements = append(o.Rounds, f), append(o.Placements, r.Placement)
+				if r.Spread != nil {
+					o.Spreads = append(o.Spreads, r.Spread)
+				}
 			}
 			all[name] = o
 		}
@@ -108,7 +112,7 @@ func (p *pair) weigh() (u usages) {
 }
 
 // take measures t once.
-func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (figures, placement, error) {
+func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (_ figures, r ran, _ error) {
 	length := p.Length * time.Duration(max(t.stretch, 1))
 	if t.once {
 		length *= time.Duration(p.Rounds)
@@ -117,19 +121,21 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 	defer cancel()
 	far, err := startFar(ctx, t)
 	if err != nil {
-		return nil, unplaced, err
+		return nil, r, err
 	}
 	defer far.Stop()
+	if t.hogs {
+		shiftPhase(ctx)
+	}
 	near, err := startWorker(ctx, t)
 	if err != nil {
-		return nil, unplaced, err
+		return nil, r, err
 	}
 	defer near.Stop()
 
 	ends := &pair{ctx: ctx, near: near, far: far}
 	var addr string
 	var empty, full, before, after usages
-	var r ran
 	ends.ask(far, order{Verb: serve, Trial: t.name, Length: length}, &addr)
 	if t.conns > 0 {
 		empty = ends.weigh()
@@ -151,11 +157,11 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 		full = ends.weigh()
 	}
 	if ends.err != nil {
-		return nil, unplaced, ends.err
+		return nil, r, ends.err
 	}
 	f := figuresOf(t, r.Sample, before, after)
 	if t.conns > 0 {
 		f[resident] = growth(empty, full) / float64(t.conns)
 	}
-	return f, r.Placement, nil
+	return f, r, nil
 }

@@ -60,7 +60,7 @@ const (
 // A series is one figure in every round.
 type series struct {
 	Label  string    `json:"label"`
-	Median float64   `json:"median"`
+	Median float64   `json:"median"` // but see pooledP99
 	Rounds []float64 `json:"rounds"`
 }
 
@@ -122,7 +122,9 @@ func (r row) judge(all results) verdict {
 		for _, f := range o.Rounds {
 			s.Rounds = append(s.Rounds, f[r.metric])
 		}
-		s.Median = bench.Median(s.Rounds)
+		if s.Median = bench.Median(s.Rounds); r.metric == p99 && o.Spreads != nil {
+			s.Median = pooledP99(o.Spreads)
+		}
 		if i == 0 {
 			v.Ours = s
 		} else if v.Peer.Rounds == nil || s.Median > v.Peer.Median == r.metric.moreIsBetter() {
@@ -169,6 +171,7 @@ func (rep report) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%d met, %d missed, %d without their peer, %d with too few rounds, %d failed\n",
 		counts[met], counts[missed], counts[noPeer], counts[tooFew], counts[failed])
 	fmt.Fprintf(w, "Near and far: a cache line's round trip between the two CPUs took less, or more, than %v.\n", farTrip)
+	fmt.Fprintln(w, "On busy CPUs, the p99 is that of all rounds' calls together.")
 	fmt.Fprintln(w, `CPU, memory and allocations are of both ends together. "Software rdma" and "guests" say nothing about adapters.`)
 }
 

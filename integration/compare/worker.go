@@ -66,6 +66,7 @@ type end struct {
 	length   time.Duration
 	node     *verbline.Node
 	measure  measurement
+	window   *bench.Window // of the last run of loops
 	profile  *os.File
 	cleanups []func()
 }
@@ -113,6 +114,7 @@ type ran struct {
 	Sample        bench.Sample
 	Before, After usage
 	Placement     placement
+	Spread        *spread `json:",omitempty"`
 }
 
 func (e *end) run() (r ran, err error) {
@@ -126,6 +128,9 @@ func (e *end) run() (r ran, err error) {
 	r.Sample, err = e.measure()
 	r.After = e.usage()
 	r.Placement = placementOf(trip, probe())
+	if e.trial.hogs {
+		r.Spread = spreadOf(&e.window.Times, r.Sample.Ops)
+	}
 	return r, err
 }
 
@@ -172,5 +177,10 @@ func (e *end) open(path verbline.Path) (at bench.Endpoint, err error) {
 
 // warm runs loops for a while, and returns the measurement of them.
 func (e *end) warm(loops ...bench.Loop) (measurement, error) {
+	first := loops[0]
+	loops[0] = func(w *bench.Window) (bench.Tally, error) {
+		e.window = w
+		return first(w)
+	}
 	return func() (bench.Sample, error) { return bench.Run(e.length, loops...) }, bench.WarmUp(e.length, loops...)
 }
