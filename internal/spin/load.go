@@ -11,8 +11,8 @@ const (
 	// goroutine that never blocks, and the netpoller would have been no later.
 	timeSlice = 8 * time.Millisecond
 	// Each wait that was so delayed makes this many others park at once.
-	parksPerDelay = 512
-	maxParks      = 64 * parksPerDelay
+	parksPerDelay = 2048
+	maxParks      = 32 * parksPerDelay
 )
 
 // What the waiters of this process know about each other.
