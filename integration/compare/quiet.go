@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 	"time"
 
 	"github.com/verbline/verbline"
@@ -82,6 +83,39 @@ func paced(path verbline.Path) *trial {
 		})
 	})
 	t.stretch = 2
+	return t
+}
+
+// bystander times exchanges on a Unix socket, while the same two processes keep
+// conns connections busy on path. It shows whether those starve a program's sockets.
+func bystander(path verbline.Path, conns int) *trial {
+	crowd, socket := pingPong(conns)(path), paced(unixSocket)
+	t := &trial{name: crowd.name + ", bystander", label: crowd.label, stretch: 4}
+	t.serve = func(e *end) (string, error) {
+		first, err := crowd.serve(e)
+		if err != nil {
+			return "", err
+		}
+		second, err := socket.serve(e)
+		return first + "\n" + second, err
+	}
+	t.prepare = func(e *end, addrs string) (measurement, error) {
+		first, second, _ := strings.Cut(addrs, "\n")
+		busy, err := crowd.prepare(e, first)
+		if err != nil {
+			return nil, err
+		}
+		timed, err := socket.prepare(e, second)
+		return func() (bench.Sample, error) {
+			done := make(chan error)
+			go func() {
+				_, err := busy()
+				done <- err
+			}()
+			s, err := timed()
+			return s, cmp.Or(<-done, err)
+		}, err
+	}
 	return t
 }
 

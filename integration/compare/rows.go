@@ -142,6 +142,9 @@ func (l *rowList) connections() {
 		l.add(name+", CPU a round trip", cpu, target{}, w(shm), w(unixSocket))
 		l.add(name+", memory each", resident, target{}, w(shm))
 	}
+	for _, conns := range []int{10, 1000} {
+		l.add(fmt.Sprintf("a socket beside %d busy connections, p99", conns), p99, faster(0), bystander(shm, conns), bystander(unixSocket, conns))
+	}
 	l.add("1000 idle, shm, CPU", cpuPercent, atMost(0.5), idle(shm, 1000, true))
 	l.add("1000 idle, shm, memory each", resident, atMost(128<<10), idle(shm, 1000, false))
 	l.add("1000 idle, software rdma, CPU", cpuPercent, atMost(0.5), idle(rdma, 1000, true))
