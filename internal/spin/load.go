@@ -51,3 +51,19 @@ func noteDelay(waits int) { parks.Store(max(parks.Load(), int32(min(waits*parksP
 
 // mustPark reports whether this wait pays for a delay.
 func mustPark() bool { return parks.Load() > 0 && parks.Add(-1) >= 0 }
+
+var (
+	started   = time.Now()
+	lastHeard atomic.Int64 // since started
+)
+
+// networkDue reports true once a millisecond. Go polls the network only when a
+// processor has nothing to run, which a yielding waiter keeps from happening.
+func networkDue() bool {
+	now := int64(time.Since(started))
+	if now-lastHeard.Load() < int64(time.Millisecond) {
+		return false
+	}
+	lastHeard.Store(now)
+	return true
+}

@@ -9,7 +9,7 @@
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - Where yields cost time slices, all the process's waiters park for a while.
-//   - With one processor, do not yield during a collection, which needs the idle time.
+//   - With one processor, leave it idle during a collection, and once a millisecond for the netpoller.
 //   - Waiters beyond those few do not poll: a Sweeper does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 package spin
@@ -92,7 +92,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		w.backoff, w.streak = w.backoff/2, min(w.streak+1, maxStreak)
 		return true
 	}
-	if collecting() && runtime.GOMAXPROCS(0) == 1 {
+	if runtime.GOMAXPROCS(0) == 1 && (collecting() || networkDue()) {
 		return false
 	}
 	took, hit := w.yieldAndPoll(ready)

@@ -2,6 +2,7 @@ package spin
 
 import (
 	"runtime"
+	"runtime/debug"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -72,6 +73,22 @@ func TestIdleEndsAndRespectsAQuota(t *testing.T) {
 		}
 		if SetCPUQuota(1); Idle(time.Microsecond) {
 			t.Error("idled under a quota of one core")
+		}
+	})
+}
+
+func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	defer lastHeard.Store(0)
+	runtime.GC()
+	synctest.Test(t, func(t *testing.T) {
+		lastHeard.Store(int64(time.Since(started)))
+		yields := func() bool { return polls(new(Waiter), 0) > briefPolls }
+		early := yields()
+		time.Sleep(time.Millisecond)
+		if due, again := yields(), yields(); !early || due || !again {
+			t.Errorf("yielded early: %v, when the network was due: %v, and after that: %v", early, due, again)
 		}
 	})
 }
