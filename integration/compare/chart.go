@@ -14,8 +14,8 @@ import (
 
 // The chart's layout, in pixels.
 const (
-	chartWidth          = 1060
-	plotLeft, plotRight = 270, 690
+	chartWidth          = 1100
+	plotLeft, plotRight = 310, 730
 	plotTop, rowHeight  = 92, 20
 )
 
