@@ -111,7 +111,9 @@ func (c *conn) queueProbe() {
 	}
 	l.probeDue, l.probing = false, true
 	c.remote.fetches++
-	c.queueRequest(request{kind: requestProbe, through: c.tx.posted, last: c.tx.closed}, true, c.beaconRead())
+	read := c.beaconRead()
+	read.Unhurried = !c.tx.closed // Close waits for that one
+	c.queueRequest(request{kind: requestProbe, through: c.tx.posted, last: c.tx.closed}, true, read)
 }
 
 func (c *conn) beaconRead() verbs.SendRequest {

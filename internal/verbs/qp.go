@@ -64,6 +64,9 @@ type SendRequest struct {
 	CompareAdd uint64
 	Swap       uint64
 	RKey       uint32
+	// Unhurried lets a driver hold the request for a moment, to send it with
+	// those of other QPs. Adapters gain nothing by that, and ignore it.
+	Unhurried bool
 }
 
 // A RecvRequest offers a buffer to one incoming SEND.

@@ -65,7 +65,7 @@ func (c *claims) batches() {
 		value  any
 		fields string
 	}{
-		"vl_send":       {verbs.SendRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey opcode=Opcode flags=Flags remote_addr=RemoteAddr compare_add=CompareAdd swap=Swap rkey=RKey"},
+		"vl_send":       {verbs.SendRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey opcode=Opcode flags=Flags remote_addr=RemoteAddr compare_add=CompareAdd swap=Swap rkey=RKey unhurried=Unhurried"},
 		"vl_recv":       {verbs.RecvRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey"},
 		"vl_completion": {verbs.Completion{}, "id=ID qp=QP length=Length status=Status vendor=Vendor"},
 	} {

@@ -15,6 +15,7 @@ typedef struct {
 	uint32_t length, lkey, opcode, flags;
 	uint64_t remote_addr, compare_add, swap;
 	uint32_t rkey;
+	uint8_t unhurried;
 } vl_send;
 
 typedef struct {

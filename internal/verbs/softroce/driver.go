@@ -17,7 +17,12 @@ import (
 // DeviceName is the name of a Driver's one device.
 const DeviceName = "soft0"
 
-const portNumber = 1
+const (
+	portNumber = 1
+	// gatherTime is how long an unhurried packet waits for others. Sent one by
+	// one, each costs a system call and a wake-up of the peer.
+	gatherTime = time.Millisecond
+)
 
 // A carrier moves datagrams for one device: a socket, or a place on a Network.
 type carrier interface {
@@ -83,6 +88,9 @@ type Driver struct {
 	owingAcks fifo[*qp]
 	duePeers  fifo[*peer]
 	brokenCQs fifo[*cq]
+
+	mayGather bool  // this hold of mu has queued only unhurried packets
+	gathering alarm // sends them, unless other packets take them along first
 }
 
 // New starts a device on UDP port 4791 of addr, which must be one of this
@@ -138,6 +146,7 @@ func newDriver(addr netip.Addr, profile Profile, c carrier, link carrierInfo, se
 	// so each start has a new GUID: a locally administered one.
 	d.guid = d.random.Uint64()>>8 | 0x02<<56
 	d.agent.init(d)
+	d.gathering = alarm{d: d, ring: func() {}} // the unlock that follows does the work
 	return d, nil
 }
 
@@ -233,8 +242,14 @@ func (d *Driver) unlock() {
 			d.duePeers.pop().run()
 		}
 	}
-	d.counts[sendErrors] += uint64(d.carrier.flush())
-	d.clock = time.Time{}
+	switch {
+	case !d.mayGather:
+		d.counts[sendErrors] += uint64(d.carrier.flush())
+		d.gathering.clear()
+	case !d.gathering.isSet():
+		d.gathering.set(gatherTime)
+	}
+	d.clock, d.mayGather = time.Time{}, false
 	d.mu.Unlock()
 }
 

@@ -22,14 +22,17 @@ var errQueueFull = fmt.Errorf("%s: the work queue is full: %w", DeviceName, sysc
 func (q *qp) PostSend(requests []verbs.SendRequest) (n int, err error) {
 	q.d.mu.Lock()
 	defer q.d.unlock()
+	unhurried := q.out.ackTimeout >= 16*gatherTime // that timer runs while a packet is held
 	for ; n < len(requests); n++ {
 		if err = q.checkSend(&requests[n]); err != nil {
 			break
 		}
 		q.enqueue(&requests[n])
+		unhurried = unhurried && requests[n].Unhurried
 	}
 	q.flush()
 	q.schedule()
+	q.d.mayGather = unhurried && n > 0
 	return n, err
 }
 

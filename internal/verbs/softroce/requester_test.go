@@ -106,6 +106,37 @@ func data(op wire.Opcode, psn uint32, length int) wire.Packet {
 	return wire.Packet{Opcode: op, PSN: psn, AckRequest: true, Payload: bytes.Repeat([]byte{byte(psn)}, length)}
 }
 
+func (s *script) postUnhurried() {
+	r := s.request(verbs.Write, s.host, 0, 1)
+	r.Unhurried = true
+	post(s.qp, r)
+}
+
+func TestUnhurriedRequestsLeaveTogether(t *testing.T) {
+	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+		s.postUnhurried()
+		time.Sleep(gatherTime - 1)
+		s.postUnhurried()
+		s.wantPSNs()
+		time.Sleep(1)
+		s.wantPSNs(100, 101)
+
+		s.postUnhurried()
+		s.wantPSNs()
+		s.post(verbs.Write, 1)
+		s.wantPSNs(102, 103)
+	})
+}
+
+func TestNothingIsHeldUnderAShortAckTimeout(t *testing.T) {
+	attr := terms(mtu)
+	attr.AckTimeout = 8
+	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+		s.postUnhurried()
+		s.wantPSNs(100)
+	})
+}
+
 func TestSegmentsAcrossTheWrap(t *testing.T) {
 	attr := terms(mtu)
 	attr.SendPSN = wire.Mask24 - 1
