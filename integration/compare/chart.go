@@ -54,7 +54,7 @@ func (rep report) chart() []byte {
 		"font-family=\"Helvetica, Arial, sans-serif\" font-size=\"12\" fill=\"%s\">\n", chartWidth, bottom+44, ink)
 	box(0, 0, chartWidth, bottom+44, "#fff")
 	text(16, 28, `font-size="17" font-weight="bold"`, "How many times better Verbline does than each peer")
-	text(16, 48, grey, fmt.Sprintf("Medians of %d interleaved rounds on %s", rep.Rounds, rep.Machine))
+	text(16, 48, grey, fmt.Sprintf("From %d interleaved rounds on %s", rep.Rounds, rep.Machine))
 	for i := 0; i < len(rows); i += 2 {
 		box(8, plotTop+i*rowHeight, chartWidth-16, rowHeight, "#f6f8fa")
 	}

@@ -124,9 +124,6 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 		return nil, r, err
 	}
 	defer far.Stop()
-	if t.hogs {
-		shiftPhase(ctx)
-	}
 	near, err := startWorker(ctx, t)
 	if err != nil {
 		return nil, r, err
@@ -139,6 +136,9 @@ func (p plan) take(ctx context.Context, t *trial, round int, startFar starter) (
 	ends.ask(far, order{Verb: serve, Trial: t.name, Length: length}, &addr)
 	if t.conns > 0 {
 		empty = ends.weigh()
+	}
+	if t.hogs { // each end starts them with its first order
+		shiftPhase(ctx)
 	}
 	ends.ask(near, order{Verb: prepare, Trial: t.name, Length: length, Addr: addr}, nil)
 	if p.Profile != "" && t.peer == nil {

@@ -63,7 +63,10 @@ func awaitHangUp(conn net.Conn, buf []byte) error {
 }
 
 // paced makes one exchange each millisecond. The clock is read before and after it.
-func paced(path verbline.Path) *trial {
+func paced(path verbline.Path) *trial { return ticking(path, false) }
+
+// ticking is paced, and with fromTick it also times the wait for a CPU.
+func ticking(path verbline.Path, fromTick bool) *trial {
 	t := overPath(path, "paced", echo, func(e *end, route bench.Route) (measurement, error) {
 		conn, err := route.Dial(e.ctx)
 		if err != nil {
@@ -74,8 +77,11 @@ func paced(path verbline.Path) *trial {
 			ticker := time.NewTicker(time.Millisecond)
 			defer ticker.Stop()
 			for ; err == nil && (t.Ops == 0 || w.Now() < w.Length); t.Ops++ {
-				<-ticker.C
+				tick := <-ticker.C
 				before := w.Now()
+				if fromTick {
+					before -= time.Since(tick)
+				}
 				err = exchange(conn, buf)
 				w.Times.Add(w.Now() - before)
 			}
@@ -89,10 +95,10 @@ func paced(path verbline.Path) *trial {
 // bystander times exchanges on a Unix socket, while the same two processes keep
 // conns connections busy on path. It shows whether those starve a program's sockets.
 func bystander(path verbline.Path, conns int) *trial {
-	crowd, socket := pingPong(conns)(path), paced(unixSocket)
-	t := &trial{name: crowd.name + ", bystander", label: crowd.label, stretch: 4}
+	crowd, socket := pingPong(conns)(path), ticking(unixSocket, true)
+	t := &trial{name: crowd.name + ", bystander", label: crowd.label, stretch: 4, pooled: true}
 	t.serve = func(e *end) (string, error) {
-		first, err := crowd.serve(e)
+		first, err := crowd.serve(e.twin())
 		if err != nil {
 			return "", err
 		}
@@ -101,7 +107,7 @@ func bystander(path verbline.Path, conns int) *trial {
 	}
 	t.prepare = func(e *end, addrs string) (measurement, error) {
 		first, second, _ := strings.Cut(addrs, "\n")
-		busy, err := crowd.prepare(e, first)
+		busy, err := crowd.prepare(e.twin(), first)
 		if err != nil {
 			return nil, err
 		}

@@ -124,7 +124,7 @@ func (l *rowList) programs() {
 	}
 	for i, w := range all {
 		// A call can take several of the scheduler's 10 ms slices here.
-		l.neverWorse("busy CPUs, "+names[i], w.with(", busy CPUs", func(t *trial) { t.hogs, t.stretch = true, 6 }))
+		l.neverWorse("busy CPUs, "+names[i], w.with(", busy CPUs", func(t *trial) { t.hogs, t.pooled, t.stretch = true, true, 6 }))
 	}
 	l.add("one request a millisecond, round trip", p50, atMost(1), paced(shm), paced(unixSocket))
 	l.add("one request a millisecond, CPU", cpu, atMost(2), paced(shm), paced(unixSocket))

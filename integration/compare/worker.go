@@ -34,6 +34,7 @@ type trial struct {
 	once    bool  // one long round, in place of several
 	oneCPU  bool  // both ends share a CPU
 	hogs    bool  // each end has a CPU-bound goroutine for every CPU
+	pooled  bool  // a round has too few calls for a p99 of its own
 	guests  bool  // runs between two guests
 }
 
@@ -77,9 +78,7 @@ func work(ctx context.Context, in io.Reader, out io.Writer, tidy bool) error {
 	e := new(end)
 	err := bench.Answer(ctx, in, out, e.obey)
 	if tidy {
-		for _, cleanup := range slices.Backward(e.cleanups) {
-			cleanup()
-		}
+		e.tidy()
 	}
 	return err
 }
@@ -128,7 +127,7 @@ func (e *end) run() (r ran, err error) {
 	r.Sample, err = e.measure()
 	r.After = e.usage()
 	r.Placement = placementOf(trip, probe())
-	if e.trial.hogs {
+	if e.trial.pooled {
 		r.Spread = spreadOf(&e.window.Times, r.Sample.Ops)
 	}
 	return r, err
@@ -146,6 +145,19 @@ func (e *end) switchProfile(file string) (err error) {
 		return err
 	}
 	return pprof.StartCPUProfile(e.profile)
+}
+
+// twin returns an end for a second kind of work, which runs at the same time.
+func (e *end) twin() *end {
+	t := &end{ctx: e.ctx, trial: e.trial, length: e.length}
+	e.cleanups = append(e.cleanups, t.tidy)
+	return t
+}
+
+func (e *end) tidy() {
+	for _, cleanup := range slices.Backward(e.cleanups) {
+		cleanup()
+	}
 }
 
 // hog keeps every CPU busy with goroutines that never block.
