@@ -271,7 +271,6 @@ func drain(t *testing.T, c *verbline.Channel, count int) {
 	}
 }
 
-// testSlowReader shows that unread messages stop their sender and nothing else.
 // A message that is sent after a call was cancelled belongs to the next call.
 func testRecvEndsBeforeLaterMessage(t *testing.T, p path) {
 	ctx, pair := bounded(t), p.pair(t)
@@ -303,6 +302,7 @@ func testRecvEndsBeforeLaterMessage(t *testing.T, p path) {
 	}
 }
 
+// testSlowReader shows that unread messages stop their sender and nothing else.
 func testSlowReader(t *testing.T, p path) {
 	ctx, pair := bounded(t), p.pair(t)
 	toA, toB := fill(t, pair.b), fill(t, pair.a)

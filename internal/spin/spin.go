@@ -9,7 +9,7 @@
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - Where yields cost time slices, all the process's waiters park for a while.
-//   - With one processor, leave it idle during a collection, and once a millisecond for the netpoller.
+//   - With one processor, park rather than yield during a collection, and once a millisecond for the netpoller.
 //   - Waiters beyond those few do not poll: a Sweeper does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 package spin

@@ -35,6 +35,26 @@ func TestMissesBackOffAndHitsRecover(t *testing.T) {
 	})
 }
 
+func TestOnlyAHabitOfLosingTimeSlicesMakesWaitersPark(t *testing.T) {
+	defer parks.Store(0)
+	synctest.Test(t, func(t *testing.T) {
+		w := Waiter{credit: maxCredit}
+		for lost := 1; lost <= 3; lost++ {
+			n := 0
+			w.Skip(0)
+			w.Spin(func() bool {
+				if n++; n > briefPolls {
+					time.Sleep(2 * timeSlice)
+				}
+				return n > briefPolls
+			})
+			if got := mustPark(); got != (lost == 3) {
+				t.Errorf("after %d lost slices, waiters park: %v", lost, got)
+			}
+		}
+	})
+}
+
 func TestNoRoomMeansNoYielding(t *testing.T) {
 	defer maxSpinners.Store(0)
 	synctest.Test(t, func(t *testing.T) {

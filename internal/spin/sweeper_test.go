@@ -146,6 +146,21 @@ func TestALostTimeSliceMakesWaitersPark(t *testing.T) {
 	})
 }
 
+func TestTimeSpentOnNewWaitsIsNoDelay(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newHeldSweeper(t)
+		var answer <-chan bool
+		for range 2 * timeSlice / workPerHit {
+			answer = s.sit(new(Seat), new(atomic.Uint64))
+		}
+		time.Sleep(2 * timeSlice)
+		s.release()
+		if <-answer; mustPark() {
+			t.Error("the goroutines that came to wait were taken for ones that never block")
+		}
+	})
+}
+
 func TestFutileSweepsBackOff(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newHeldSweeper(t)
