@@ -55,7 +55,10 @@ func (q *qp) acknowledgeUpTo(seq uint64) bool {
 func (q *qp) advance(acked uint64) {
 	o := &q.out
 	o.acked = acked
-	if acked == q.sends.at(q.sends.head).end {
+	if s := q.sends.at(q.sends.head); acked == s.end {
+		if s.Unhurried { // no traffic will follow, so the timer would only fire in vain
+			o.alarm.stop()
+		}
 		q.completeSend(verbs.Success)
 	}
 	if o.next <= acked { // it is less when the first attempt overtakes a retry

@@ -14,8 +14,10 @@ const (
 	maxDatagram = 65507
 	maxSegments = 64
 	// minSegment keeps acknowledgements and CM messages out of segmented
-	// sends, which a capture on loopback shows as one packet.
+	// sends, which a capture on loopback shows as one packet. That holds for
+	// the first loneRuns of a batch: a crowd of them is worth joining.
 	minSegment = 1024
+	loneRuns   = 8
 
 	// An ICMP error fails the socket's next call, whichever peer that is for.
 	sendTries = 8
@@ -100,7 +102,7 @@ func (b *sendBatch) init(s *socket, fd int, segments bool) {
 }
 
 func (r *run) takes(to netip.Addr, tos uint8, size int) bool {
-	return r.to == to && r.tos == tos && r.size >= minSegment && size <= r.size &&
+	return r.to == to && r.tos == tos && size <= r.size &&
 		r.length == r.count*r.size && r.count < maxSegments && r.length+size <= maxDatagram
 }
 
@@ -108,7 +110,8 @@ func (b *sendBatch) reserve(to netip.Addr, tos uint8, size int) ([]byte, uint16)
 	if b.used+size > len(b.data) || len(b.runs) == sendMessages {
 		b.send()
 	}
-	if n := len(b.runs); !b.segments || n == 0 || !b.runs[n-1].takes(to, tos, size) {
+	n := len(b.runs)
+	if !b.segments || n == 0 || n <= loneRuns && b.runs[n-1].size < minSegment || !b.runs[n-1].takes(to, tos, size) {
 		b.runs = append(b.runs, run{to: to, tos: tos, start: b.used, size: size})
 	}
 	r := &b.runs[len(b.runs)-1]

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -80,6 +81,39 @@ func TestSocketCarriesEveryOperation(t *testing.T) {
 	marked.Path.TrafficClass = 0x68
 	qa, qb := join(a, b, marked)
 	exchange(t, a, b, qa, qb)
+}
+
+func TestSmallPacketsJoinOnlyInACrowd(t *testing.T) {
+	b := new(sendBatch)
+	b.init(new(socket), -1, true)
+	for i := range loneRuns + maxSegments {
+		if _, id := b.reserve(addrB, 0, 32); int(id) != max(0, i-loneRuns) {
+			t.Fatalf("packet %d is number %d of its run", i, id)
+		}
+	}
+}
+
+// Both the requests and the responses leave in joined runs.
+func TestCrowdOfSmallReadsArrives(t *testing.T) {
+	a, b := socketHost(t), socketHost(t)
+	must(rand.NewChaCha8([32]byte{2}).Read(b.mem))
+	qps := make([]verbs.QP, 4*maxSegments)
+	for i := range qps {
+		qps[i], _ = join(a, b, terms(mtu))
+	}
+	for i, q := range qps {
+		r := a.request(verbs.Read, b, i, 1)
+		r.Unhurried = true
+		post(q, r)
+	}
+	a.expect(slices.Repeat([]verbs.Status{verbs.Success}, len(qps))...)
+	if !bytes.Equal(a.mem[:len(qps)], b.mem[:len(qps)]) {
+		t.Error("other bytes came")
+	}
+	for _, h := range []*host{a, b} {
+		h.wantCount(icrcErrors, 0)
+		h.wantCount(malformedPackets, 0)
+	}
 }
 
 func TestSocketDialsItself(t *testing.T) {
