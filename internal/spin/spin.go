@@ -48,6 +48,7 @@ type Waiter struct {
 	before  uint16 // backoff before the last wait
 	streak  uint8
 	credit  credit // against yields that cost a time slice
+	gaveWay bool   // the last wait that polled was cut short for the netpoller
 	waking  atomic.Bool
 }
 
@@ -89,11 +90,21 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		}
 	}
 	if hit {
-		w.backoff, w.streak = w.backoff/2, min(w.streak+1, maxStreak)
+		w.backoff, w.streak, w.gaveWay = w.backoff/2, min(w.streak+1, maxStreak), false
 		return true
 	}
-	if runtime.GOMAXPROCS(0) == 1 && (collecting() || networkDue()) {
-		return false
+	gaveWay := w.gaveWay
+	if w.gaveWay = false; runtime.GOMAXPROCS(0) == 1 {
+		if collecting() {
+			return false
+		}
+		if w.gaveWay = networkDue(); w.gaveWay {
+			if gaveWay { // twice running: these waits are slow, and never get to learn it by yielding
+				w.streak /= 2
+				w.miss()
+			}
+			return false
+		}
 	}
 	took, hit := w.yieldAndPoll(ready)
 	if w.credit.overdrawn(took > timeSlice) {
@@ -108,10 +119,14 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 	if hit && took < 2*wakeBudget {
 		w.backoff /= 2
 	} else {
-		w.backoff = min(2*w.backoff+1, maxSkip)
-		w.skip = w.backoff / 2
+		w.miss()
 	}
 	return hit
+}
+
+func (w *Waiter) miss() {
+	w.backoff = min(2*w.backoff+1, maxSkip)
+	w.skip = w.backoff / 2
 }
 
 func poll(times int, ready func() bool) bool {

@@ -112,3 +112,21 @@ func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
 		}
 	})
 }
+
+func TestSlowWaitsBackOffOnTheOnlyProcessor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	defer lastHeard.Store(0)
+	runtime.GC()
+	synctest.Test(t, func(t *testing.T) {
+		lastHeard.Store(int64(time.Since(started)))
+		w, spun := Waiter{streak: maxStreak}, 0
+		for range 1000 {
+			time.Sleep(time.Millisecond) // so the network is due every time
+			spun += min(1, polls(&w, 0))
+		}
+		if spun > 20 || w.streak != 0 {
+			t.Errorf("%d of 1,000 hopeless waits polled, and left a streak of %d", spun, w.streak)
+		}
+	})
+}
