@@ -115,10 +115,10 @@ func (s *script) postUnhurried() {
 func TestUnhurriedRequestsLeaveTogether(t *testing.T) {
 	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		s.postUnhurried()
-		time.Sleep(gatherTime - 1)
+		time.Sleep(gatherTime - time.Nanosecond)
 		s.postUnhurried()
 		s.wantPSNs()
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		s.wantPSNs(100, 101)
 
 		s.postUnhurried()
