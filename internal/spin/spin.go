@@ -93,18 +93,8 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		w.backoff, w.streak, w.gaveWay = w.backoff/2, min(w.streak+1, maxStreak), false
 		return true
 	}
-	gaveWay := w.gaveWay
-	if w.gaveWay = false; runtime.GOMAXPROCS(0) == 1 {
-		if collecting() {
-			return false
-		}
-		if w.gaveWay = networkDue(); w.gaveWay {
-			if gaveWay { // twice running: these waits are slow, and never get to learn it by yielding
-				w.streak /= 2
-				w.miss()
-			}
-			return false
-		}
+	if w.giveWay() {
+		return false
 	}
 	took, hit := w.yieldAndPoll(ready)
 	if w.credit.overdrawn(took > timeSlice) {
@@ -122,6 +112,25 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		w.miss()
 	}
 	return hit
+}
+
+// giveWay reports whether to park, so that the only processor falls idle.
+func (w *Waiter) giveWay() bool {
+	again := w.gaveWay
+	w.gaveWay = false
+	switch {
+	case runtime.GOMAXPROCS(0) > 1:
+		return false
+	case collecting():
+		return true
+	case !networkDue():
+		return false
+	case again: // these waits are slow, and never get to learn it by yielding
+		w.streak /= 2
+		w.miss()
+	}
+	w.gaveWay = true
+	return true
 }
 
 func (w *Waiter) miss() {
