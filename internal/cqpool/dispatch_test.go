@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/spin/spintest"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -104,14 +105,9 @@ func TestEndlessTrafficDoesNotStarveAnotherQueue(t *testing.T) {
 	})
 }
 
-// eagerWaiter returns a Waiter whose next Spin polls. A stall in an earlier test
-// may have left the whole process parking at once for some waits.
+// eagerWaiter returns a Waiter whose next Spin polls.
 func eagerWaiter() *spin.Waiter {
-	for range 1 << 20 {
-		if new(spin.Waiter).Spin(func() bool { return true }) {
-			break
-		}
-	}
+	spintest.EndParking()
 	return new(spin.Waiter)
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/spin/spintest"
 )
 
 // stallSweeper gives an end a sweeper that does nothing until resume, so that
@@ -33,8 +34,7 @@ func stallSweeper(t *testing.T, e end) (stalled <-chan struct{}, resume func()) 
 
 // sitDown starts one wait with the sweeper, past any spell in which all must park.
 func sitDown(e end, d link.Direction) <-chan bool {
-	for try := 0; try < 1<<20 && !new(spin.Waiter).Spin(func() bool { return true }); try++ { //nolint:revive // Spin uses the spell up
-	}
+	spintest.EndParking()
 	news := make(chan bool, 1)
 	go func() { news <- e.inner.sit(d) }()
 	return news
@@ -63,6 +63,9 @@ func TestSeatedWaiterHearsOfEverything(t *testing.T) {
 			}
 			if !<-news {
 				t.Error("the waiter was told to park")
+			}
+			if a.inner.recv.reader.Load() != 0 || a.inner.send.writer.Load() != 0 {
+				t.Error("the waiter asked for a wake-up")
 			}
 		})
 	}

@@ -5,17 +5,14 @@ package spin
 import (
 	"math"
 	"runtime"
-	"runtime/debug"
 	"testing"
 )
 
 func TestTheOnlyProcessorIsLeftToTheCollector(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	oneProcessor(t)
 	defer parks.Store(0)
-	defer lastHeard.Store(0)
 	lastHeard.Store(math.MaxInt64) // or the network's turn would look the same
-	if runtime.GC(); collecting() {
+	if collecting() {
 		t.Fatal("collecting after the end of a collection")
 	}
 	for range 1000 {

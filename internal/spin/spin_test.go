@@ -97,11 +97,19 @@ func TestIdleEndsAndRespectsAQuota(t *testing.T) {
 	})
 }
 
-func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	defer lastHeard.Store(0)
+// oneProcessor leaves the test one processor, and no collection but those it asks for.
+func oneProcessor(t *testing.T) {
+	processors, percent := runtime.GOMAXPROCS(1), debug.SetGCPercent(-1)
+	t.Cleanup(func() {
+		lastHeard.Store(0)
+		debug.SetGCPercent(percent)
+		runtime.GOMAXPROCS(processors)
+	})
 	runtime.GC()
+}
+
+func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
+	oneProcessor(t)
 	synctest.Test(t, func(t *testing.T) {
 		lastHeard.Store(int64(time.Since(started)))
 		yields := func() bool { return polls(new(Waiter), 0) > briefPolls }
@@ -114,10 +122,7 @@ func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
 }
 
 func TestSlowWaitsBackOffOnTheOnlyProcessor(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	defer lastHeard.Store(0)
-	runtime.GC()
+	oneProcessor(t)
 	synctest.Test(t, func(t *testing.T) {
 		lastHeard.Store(int64(time.Since(started)))
 		w, spun := Waiter{streak: maxStreak}, 0
