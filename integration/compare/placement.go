@@ -15,7 +15,7 @@ import (
 
 // A host moves its guest's two CPUs every few seconds, between cores that share
 // a cache and cores that do not. That changes every library's figures by a
-// factor of three, so a median over both would compare placements and not
+// factor of up to four, so a median over both would compare placements and not
 // libraries. A bare cache line, bounced before and after a measurement, tells
 // which one it had.
 const (

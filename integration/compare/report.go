@@ -171,7 +171,7 @@ func (rep report) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%d met, %d missed, %d without their peer, %d with too few rounds, %d failed\n",
 		counts[met], counts[missed], counts[noPeer], counts[tooFew], counts[failed])
 	fmt.Fprintf(w, "Near and far: a cache line's round trip between the two CPUs took less, or more, than %v.\n", farTrip)
-	fmt.Fprintln(w, "On busy CPUs, the p99 is that of all rounds' calls together.")
+	fmt.Fprintln(w, "On busy CPUs and for a socket beside connections, the p99 is that of all rounds' calls together.")
 	fmt.Fprintln(w, `CPU, memory and allocations are of both ends together. "Software rdma" and "guests" say nothing about adapters.`)
 }
 
