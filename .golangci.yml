@@ -25,7 +25,7 @@ linters:
           allow: ["$gostd", golang.org/x/, github.com/verbline/verbline]
         # Imports point one way: command, root, paths, drivers, leaves.
         shm:
-          files: ["**/internal/shm/**", "!$test"]
+          files: ["**/internal/shm/**", "**/internal/mesh/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -33,7 +33,7 @@ linters:
             - github.com/verbline/verbline/quota
             - github.com/verbline/verbline/internal/link
             - github.com/verbline/verbline/internal/pool
-            - github.com/verbline/verbline/internal/spin
+            - github.com/verbline/verbline/internal/wait
             - github.com/verbline/verbline/internal/units
         rdma:
           files: ["**/internal/rdma/**", "**/internal/cqpool/**", "**/internal/watch/**", "!$test"]
@@ -52,20 +52,21 @@ linters:
             - github.com/verbline/verbline/internal/pool
             - github.com/verbline/verbline/internal/units
         leaves:
-          files: ["**/internal/link/**", "**/internal/pool/**", "**/internal/spin/**", "**/internal/pmi/**", "${base-path}/quota/**", "!$test"]
+          files: ["**/internal/link/**", "**/internal/pool/**", "**/internal/wait/**", "**/internal/pmi/**", "${base-path}/quota/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
             - golang.org/x/
-            - github.com/verbline/verbline/internal/spin
+            - github.com/verbline/verbline/internal/wait
             - github.com/verbline/verbline/internal/units
         unsafe:
           files:
             - $all
             - "!$test"
             - "!**/internal/shm/**"
+            - "!**/internal/mesh/**"
             - "!**/internal/pool/**"
-            - "!**/internal/spin/**"
+            - "!**/internal/wait/**"
             - "!**/internal/region/**"
             - "!**/internal/verbs/**"
           deny:

@@ -45,7 +45,7 @@ test-kernel-long: ## the same, with the long cases
 
 # qemu-user ignores the request to free pages, and the search of a model does not depend on the CPU.
 test-arm64: ## the shared-memory tests built for arm64, under qemu-user
-	CGO_ENABLED=0 GOARCH=arm64 go test -vet=off -exec qemu-aarch64 -skip 'GrowAndShrink|Interleaving' ./internal/shm/...
+	CGO_ENABLED=0 GOARCH=arm64 go test -vet=off -exec qemu-aarch64 -skip 'GrowAndShrink|Interleaving' ./internal/shm ./internal/mesh
 
 soak: ## traffic and churn for DURATION, such as DURATION=8h
 	go -C integration test ./soak -run TestSoak -soak=$(DURATION) -timeout 0

@@ -10,8 +10,8 @@ import (
 	"github.com/verbline/verbline/internal/cgroup"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/shm"
-	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -47,7 +47,7 @@ var errNodeClosed = fmt.Errorf("the Node is closed: %w", net.ErrClosed)
 
 var readCPUQuota = sync.OnceFunc(func() {
 	if cpus, limited := cgroup.CPULimit(); limited {
-		spin.SetCPUQuota(cpus)
+		wait.SetCPUQuota(cpus)
 	}
 })
 

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/conntest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 func TestListenerRefusalStaysOutOfAccept(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/conntest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 func TestConformanceTCP(t *testing.T) {

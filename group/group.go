@@ -20,8 +20,8 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/mesh"
 	"github.com/verbline/verbline/internal/pmi"
-	"github.com/verbline/verbline/internal/shm/mesh"
 	"github.com/verbline/verbline/quota"
 )
 

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/mesh"
 	"github.com/verbline/verbline/internal/pool"
-	"github.com/verbline/verbline/internal/shm/mesh"
 )
 
 func allToAll(t *testing.T, gs []*Group) {

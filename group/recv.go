@@ -7,7 +7,7 @@ import (
 	"net"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 // inbox merges the mesh with what comes from other ranks.

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 // keptBuffer is the largest receive buffer that a connection holds on to.

@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 // A roster runs the star after Join. Rank 0 counts arrivals at barriers and

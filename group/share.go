@@ -10,7 +10,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/cgroup"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 	"github.com/verbline/verbline/quota"
 )
 

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 // watchDelay lets a job that is simply ending end, before keepWatch acts.

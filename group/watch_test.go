@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 )
 
 func TestWatchJudgesDials(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
 	"github.com/verbline/verbline/internal/units"
 )
 

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/exampletest"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 func TestMain(m *testing.M) { exampletest.Main(m, main) }

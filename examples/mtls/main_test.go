@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/exampletest"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 func TestMain(m *testing.M) { exampletest.Main(m, main) }

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/exampletest"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 func TestMain(m *testing.M) { exampletest.Main(m, main) }

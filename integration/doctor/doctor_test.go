@@ -15,7 +15,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/doctor"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 func command(t *testing.T, args ...string) guest.Command {

@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/prom"
 )
 

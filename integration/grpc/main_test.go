@@ -9,7 +9,7 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/exampletest"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 func TestMain(m *testing.M) { exampletest.Main(m, main) }

@@ -20,7 +20,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
-	"github.com/verbline/verbline/internal/conntest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 const peerVariable = "VERBLINE_TEST_PEER"

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 // gidIndex returns where addr is in the device's GID table, or -1.

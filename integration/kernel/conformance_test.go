@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/conntest"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 func conform(t *testing.T, node *verbline.Node, l net.Listener, address string) {

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 // IPVS puts every Service address on a dummy interface, and sends its traffic elsewhere.

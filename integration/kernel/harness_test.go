@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/conntest"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 var (

@@ -21,7 +21,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 // localEcho starts an echo server in this process.

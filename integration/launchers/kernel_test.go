@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline/group"
-	"github.com/verbline/verbline/internal/guest"
-	"github.com/verbline/verbline/internal/shm/mesh"
+	"github.com/verbline/verbline/internal/mesh"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 // Ranks alternate between the guests, so their numbers say nothing of who

@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/quota"
 )
 

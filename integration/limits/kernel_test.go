@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/quota"
 )
 

@@ -19,7 +19,7 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/exampletest"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 // build compiles a program of the root module to where any user can run it.

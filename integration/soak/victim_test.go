@@ -22,7 +22,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
-	"github.com/verbline/verbline/internal/conntest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
 func overKernel(t *testing.T) path {

@@ -11,7 +11,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/region"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A window has slotCount units of bounce memory. An operation takes a run of
@@ -42,7 +42,7 @@ type slot struct {
 	pin    region.Pin // held if the device uses the caller's memory
 	target []byte     // the caller's, for a read's bounce; only the caller touches it
 	next   *slot      // in the caller's flight
-	waiter spin.Waiter
+	waiter wait.Waiter
 	ended  func() bool // made once, since it escapes
 
 	state  atomic.Int32 // its swap to landed publishes err, remote and bounce

@@ -7,9 +7,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/verbline/verbline/internal/spin"
-	"github.com/verbline/verbline/internal/spin/spintest"
+	"github.com/verbline/verbline/internal/testkit/waittest"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 func TestDispatchIsByQueuePairInOrderAndInBatches(t *testing.T) {
@@ -106,9 +106,9 @@ func TestEndlessTrafficDoesNotStarveAnotherQueue(t *testing.T) {
 }
 
 // eagerWaiter returns a Waiter whose next Spin polls.
-func eagerWaiter() *spin.Waiter {
-	spintest.EndParking()
-	return new(spin.Waiter)
+func eagerWaiter() *wait.Waiter {
+	waittest.EndParking()
+	return new(wait.Waiter)
 }
 
 // spinFor has a completion arrive while s spins, and lets the poller run.
@@ -198,7 +198,7 @@ func TestStalledSpinnerLosesItsLease(t *testing.T) {
 func TestDataPathDoesNotAllocate(t *testing.T) {
 	got := make(chan struct{}, 1)
 	s := attach(t, newFake(t, 100, 1).pool(Config{}), 10, 1, completeFunc(func([]verbs.Completion) { got <- struct{}{} }))
-	var waiter spin.Waiter
+	var waiter wait.Waiter
 	if n := testing.AllocsPerRun(200, func() {
 		cqOf(s).complete(1, 0)
 		s.Spin(&waiter, func() bool { return len(got) > 0 })
@@ -219,7 +219,7 @@ func TestConcurrentReadersLoseNothing(t *testing.T) {
 	var wg sync.WaitGroup
 	for qp := range uint32(6) {
 		wg.Go(func() {
-			var waiter spin.Waiter
+			var waiter wait.Waiter
 			for range lives {
 				var next atomic.Uint64
 				wake := make(chan struct{}, 1)

@@ -1,8 +1,8 @@
 package cqpool
 
 import (
-	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A Handler takes what happens to one slot. Its methods are called one at a
@@ -56,7 +56,7 @@ func (s *Slot) Poll() bool { return s.queue.tryPoll(false) }
 
 // Spin polls the queue until ready reports true or waiter gives up, and
 // returns which. While goroutines keep spinning, the poller is left asleep.
-func (s *Slot) Spin(waiter *spin.Waiter, ready func() bool) bool {
+func (s *Slot) Spin(waiter *wait.Waiter, ready func() bool) bool {
 	q := s.queue
 	q.spinners.Add(1)
 	done := waiter.Spin(func() bool {

@@ -4,7 +4,7 @@ import (
 	"context"
 	"os"
 
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A FileCarrier is a link to a process on this host, which can pass it a file.
@@ -42,7 +42,7 @@ type Fabric interface {
 	// Spin polls for completions until ready reports true or w gives up, and
 	// returns which. A caller that then blocks does so between Park and Unpark,
 	// which has completions dispatched as they come.
-	Spin(w *spin.Waiter, ready func() bool) bool
+	Spin(w *wait.Waiter, ready func() bool) bool
 	Park()
 	Unpark()
 }

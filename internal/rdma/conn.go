@@ -7,8 +7,8 @@ import (
 
 	"github.com/verbline/verbline/internal/cqpool"
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -31,7 +31,7 @@ type conn struct {
 
 	guards  [2]link.Guard
 	bells   [2]bell
-	waiters [2]spin.Waiter
+	waiters [2]wait.Waiter
 
 	// mu guards the rest. Completions are dispatched under it, so it is never
 	// held across a wait, an allocation on the device, or a call of slot.

@@ -15,12 +15,12 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
+	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -182,8 +182,8 @@ func newWorld(t *testing.T, o options) *world {
 func simulate(t *testing.T, o options, test func(*testing.T, *world)) {
 	t.Helper()
 	// Spinning is wasted on a clock that stands still meanwhile.
-	spin.SetCPUQuota(1)
-	defer spin.SetCPUQuota(float64(runtime.NumCPU()))
+	wait.SetCPUQuota(1)
+	defer wait.SetCPUQuota(float64(runtime.NumCPU()))
 	synctest.Test(t, func(t *testing.T) {
 		// A hang would otherwise tick on for ever.
 		watchdog := time.AfterFunc(6*time.Hour, func() { panic(t.Name() + " hangs") })

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/internal/verbs"
 )
 

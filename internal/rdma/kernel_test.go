@@ -19,8 +19,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/guest"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
 )
 

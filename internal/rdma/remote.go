@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // Operations go out in pieces, and only so many at once, so that frames and
@@ -32,7 +32,7 @@ type operations struct {
 func (c *conn) Domain() link.Domain { return c.device }
 
 // Spin implements link.Fabric.
-func (c *conn) Spin(waiter *spin.Waiter, ready func() bool) bool { return c.slot.Spin(waiter, ready) }
+func (c *conn) Spin(waiter *wait.Waiter, ready func() bool) bool { return c.slot.Spin(waiter, ready) }
 
 // Park implements link.Fabric.
 func (c *conn) Park() { c.slot.Park() }

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
 )

@@ -2,7 +2,7 @@
 
 package shm
 
-import "github.com/verbline/verbline/internal/spin"
+import "github.com/verbline/verbline/internal/wait"
 
 // The lines that a writer is about to fill were last in the reader's cache, and
 // winning them back is much of what a record costs. So it is done ahead of time.
@@ -36,7 +36,7 @@ func (c *conn) warmUp() {
 	if s.guard.Contended() {
 		return // other goroutines write, and must not wait for this
 	}
-	spin.Pause(warmDelay)
+	wait.Pause(warmDelay)
 	if c.receivable() || !s.guard.TryLock() {
 		return
 	}

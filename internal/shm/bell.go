@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // drainEvery is how many times this end arms before it empties its socket. The
@@ -36,7 +36,7 @@ type bell struct {
 	woken [2]atomic.Bool // by wake, until the next park returns
 	arms  atomic.Int32   // since the last drain
 
-	seats    [2]spin.Seat
+	seats    [2]wait.Seat
 	sleepers [2]sleeper
 	nudge    chan struct{} // for the follower
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -34,7 +34,7 @@ type conn struct {
 	identity  uint64
 	peer      string
 	transport *Transport
-	sweeper   *spin.Sweeper
+	sweeper   *wait.Sweeper
 	tenant    *quota.Group
 	segment   *pool.Segment
 	counted   *quota.Charge

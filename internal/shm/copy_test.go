@@ -7,8 +7,8 @@ import (
 	"encoding/binary"
 	"testing"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 func TestCopyPastCacheAtEveryAlignment(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A flood is records that come one way, as fast as the writer can make them. A
@@ -46,7 +46,7 @@ func (c *conn) dropBack() bool {
 		g.position, g.since = r.position, now
 	}
 	if g.flooded {
-		g.flooded = !g.answered.Load() && spin.Idle(kind.lead) && c.receivable()
+		g.flooded = !g.answered.Load() && wait.Idle(kind.lead) && c.receivable()
 	}
 	return g.flooded
 }

@@ -6,7 +6,7 @@ import (
 	"io"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // reportsPerLap is how often the reader tells the writer of its progress.
@@ -23,7 +23,7 @@ type receiver struct {
 	ended    bool
 	lane
 
-	waiter spin.Waiter
+	waiter wait.Waiter
 	_      [wordSpacing]byte // the sender reads the gauge for every record
 	gauge  floodGauge
 }

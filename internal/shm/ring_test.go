@@ -16,8 +16,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 // The payload of one lap is made of the very headers that the reader will

@@ -7,7 +7,7 @@ import (
 	"syscall"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A sender is the writing end of a lane. Its guard covers all but warm.
@@ -25,7 +25,7 @@ type sender struct {
 	start uint64 // position at which this ring was entered
 	freed uint64 // lane.consumed, as last read and checked
 
-	waiter     spin.Waiter
+	waiter     wait.Waiter
 	growth     growth
 	oneWayFrom uint64 // the position past which nothing has come back for a while
 	bulk       bulkCopier

@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/quota"
 )
 

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -23,7 +23,7 @@ type Transport struct {
 	shared  atomic.Int64 // bytes charged
 
 	mu      sync.Mutex
-	sweeper *spin.Sweeper // nil until the first link
+	sweeper *wait.Sweeper // nil until the first link
 	turn    *turn         // the sweeper's
 	closed  bool
 }
@@ -46,7 +46,7 @@ func (t *Transport) Close() {
 }
 
 // startSweeper returns the sweeper that the Transport's links share.
-func (t *Transport) startSweeper() (_ *spin.Sweeper, err error) {
+func (t *Transport) startSweeper() (_ *wait.Sweeper, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed {
@@ -56,7 +56,7 @@ func (t *Transport) startSweeper() (_ *spin.Sweeper, err error) {
 		if t.turn, err = newTurn(); err != nil {
 			return nil, err
 		}
-		t.sweeper = spin.NewSweeper(t.turn.take)
+		t.sweeper = wait.NewSweeper(t.turn.take)
 	}
 	return t.sweeper, nil
 }

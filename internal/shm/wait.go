@@ -4,7 +4,7 @@ package shm
 
 import (
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // Wait implements link.Link. It polls, or has the sweeper poll, or parks.
@@ -12,11 +12,11 @@ func (c *conn) Wait(d link.Direction) {
 	ready, waiter := false, &c.recv.waiter
 	if d == link.Send {
 		waiter = &c.send.waiter
-		ready = !spin.Crowded() && waiter.Spin(c.sendable)
+		ready = !wait.Crowded() && waiter.Spin(c.sendable)
 	} else {
-		ready = !spin.Crowded() && (c.dropBack() || c.pollRecord())
+		ready = !wait.Crowded() && (c.dropBack() || c.pollRecord())
 	}
-	if !ready && (!spin.Crowded() || !c.sit(d)) {
+	if !ready && (!wait.Crowded() || !c.sit(d)) {
 		c.bell.park(d)
 	}
 	if woken := &c.bell.woken[d&1]; woken.Load() {

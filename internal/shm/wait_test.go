@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/conntest"
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
-	"github.com/verbline/verbline/internal/spin/spintest"
+	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/waittest"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // stallSweeper gives an end a sweeper that does nothing until resume, so that
@@ -21,7 +21,7 @@ import (
 func stallSweeper(t *testing.T, e end) (stalled <-chan struct{}, resume func()) {
 	entered, gate := make(chan struct{}), make(chan struct{})
 	enter, resume := sync.OnceFunc(func() { close(entered) }), sync.OnceFunc(func() { close(gate) })
-	e.inner.sweeper = spin.NewSweeper(func() {
+	e.inner.sweeper = wait.NewSweeper(func() {
 		enter()
 		<-gate
 	})
@@ -34,7 +34,7 @@ func stallSweeper(t *testing.T, e end) (stalled <-chan struct{}, resume func()) 
 
 // sitDown starts one wait with the sweeper, past any spell in which all must park.
 func sitDown(e end, d link.Direction) <-chan bool {
-	spintest.EndParking()
+	waittest.EndParking()
 	news := make(chan bool, 1)
 	go func() { news <- e.inner.sit(d) }()
 	return news

@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/guest"
+	"github.com/verbline/verbline/internal/testkit/guest"
+	"github.com/verbline/verbline/internal/testkit/verbstest"
 	"github.com/verbline/verbline/internal/verbs"
-	"github.com/verbline/verbline/internal/verbs/verbstest"
 )
 
 func must[T any](value T, err error) T {

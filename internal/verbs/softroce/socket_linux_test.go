@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/verbstest"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
-	"github.com/verbline/verbline/internal/verbs/verbstest"
 )
 
 // loopbackAddr is random, since the port is fixed and packages test in parallel.

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/verbs/verbstest"
+	"github.com/verbline/verbline/internal/testkit/verbstest"
 )
 
 // suiteHost also checks that the suite's closes leave nothing counted.

@@ -1,6 +1,6 @@
 //go:build !go1.28
 
-package spin
+package wait
 
 import (
 	"sync/atomic"

@@ -1,5 +1,5 @@
 //go:build !linux
 
-package spin
+package wait
 
 func yieldCPU() {}

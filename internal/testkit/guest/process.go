@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/guest/remote"
+	"github.com/verbline/verbline/internal/testkit/guest/remote"
 )
 
 // A Process is a running Command. Its standard output and error are one stream.

@@ -1,4 +1,4 @@
-package spin
+package wait
 
 import (
 	"runtime"

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/link"
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A sleeper is a place where one call at a time may wait: for a message, for
@@ -18,7 +18,7 @@ import (
 // clearing and ringing would swallow the wake-ups of all the rest.
 type sleeper struct {
 	guard  link.Guard
-	spin   spin.Waiter
+	spin   wait.Waiter
 	word   *atomic.Uint64
 	naps   uint64
 	parked atomic.Bool // set before the word, so whoever hears the bell sees it

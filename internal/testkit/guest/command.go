@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/verbline/verbline/internal/guest/remote"
+	"github.com/verbline/verbline/internal/testkit/guest/remote"
 )
 
 const roleVariable = "VERBLINE_TEST_ROLE"

@@ -1,5 +1,5 @@
 //go:build go1.28
 
-package spin
+package wait
 
 func collecting() bool { return false }

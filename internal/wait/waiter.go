@@ -1,4 +1,4 @@
-// Package spin decides how long a waiter polls before it parks.
+// Package wait decides how long a waiter polls before it parks.
 //
 // Polling saves a wake-up, which costs fifty round trips through shared memory.
 // But a poller holds a CPU that its own goroutines or its peer may need, so a
@@ -12,7 +12,7 @@
 //   - With one processor, park rather than yield during a collection, and once a millisecond for the netpoller.
 //   - Waiters beyond those few do not poll: a Sweeper does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
-package spin
+package wait
 
 import (
 	"runtime"

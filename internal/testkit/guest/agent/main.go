@@ -10,7 +10,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/verbline/verbline/internal/guest/remote"
+	"github.com/verbline/verbline/internal/testkit/guest/remote"
 )
 
 func main() {

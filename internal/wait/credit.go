@@ -1,4 +1,4 @@
-package spin
+package wait
 
 // credit tells a habit from an accident, such as a page fault or a collection.
 // Each good turn earns one, and a bad turn costs badTurn.

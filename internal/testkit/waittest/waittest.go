@@ -1,13 +1,13 @@
-// Package spintest serves the tests of packages that wait through package spin.
-package spintest
+// Package waittest serves the tests of packages that wait through package wait.
+package waittest
 
-import "github.com/verbline/verbline/internal/spin"
+import "github.com/verbline/verbline/internal/wait"
 
 // EndParking lets the next wait poll. A stall in an earlier test may have left
 // the whole process parking at once for some waits, which this uses up.
 func EndParking() {
 	for range 1 << 20 {
-		if new(spin.Waiter).Spin(func() bool { return true }) {
+		if new(wait.Waiter).Spin(func() bool { return true }) {
 			return
 		}
 	}

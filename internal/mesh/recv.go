@@ -6,7 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/verbline/verbline/internal/spin"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // ErrInterrupted is Recv's answer to Interrupt.
@@ -21,7 +21,7 @@ type receiver struct {
 	sleeper
 	next        int   // the peer whose turn it is
 	guest       *peer // whose unfinished message lies in the caller's buffer
-	guestSpin   spin.Waiter
+	guestSpin   wait.Waiter
 	spills      sync.Pool // of *[]byte
 	interrupted atomic.Bool
 }
