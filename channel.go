@@ -74,7 +74,7 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 	settings := n.Config()
 	full := channel.Config{
 		MaxMessageSize: cmp.Or(cfg.MaxMessageSize, defaultMaxMessageSize),
-		EagerLimit:     settings.EagerLimit,
+		EagerLimit:     n.onePiece,
 		MaxFragSize:    settings.MaxFragSize,
 		Linger:         settings.Linger,
 		RequireDirect:  cfg.RequireDirect,

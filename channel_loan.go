@@ -5,13 +5,14 @@ import (
 	"runtime"
 
 	"github.com/verbline/verbline/internal/channel"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 // Outgoing is a reserved buffer, to be filled and then sent or discarded. Copies
 // of it name the same reservation, and the zero value names none.
 type Outgoing struct {
 	channel *Channel
-	loan    channel.Loan
+	loan    stream.Loan
 	bytes   []byte
 }
 
@@ -55,7 +56,7 @@ func (o Outgoing) Discard() {
 // value names none.
 type Incoming struct {
 	channel *Channel
-	loan    channel.Loan
+	loan    stream.Loan
 	bytes   []byte
 }
 

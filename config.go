@@ -57,7 +57,8 @@ type Config struct {
 	Linger time.Duration
 
 	// EagerLimit is the largest message that is sent in one piece, at least 64
-	// bytes. VERBLINE_EAGER_LIMIT; the default is 4 KiB.
+	// bytes. VERBLINE_EAGER_LIMIT; the default is 4 KiB for a group. Unless it is
+	// set, a Channel sends up to MaxFragSize in one piece.
 	EagerLimit int
 	// MaxFragSize is the size of the pieces of a larger message, from
 	// EagerLimit to 16 MiB. VERBLINE_MAX_FRAG_SIZE; the default is 64 KiB.

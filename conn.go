@@ -21,7 +21,8 @@ type Conn struct {
 
 // newConn wraps a link. The caller has begun on the Node.
 func (n *Node) newConn(l link.Link, path Path, network string, local, remote net.Addr) *Conn {
-	s := stream.New(l, stream.Info{Network: network, Local: local, Remote: remote, Closed: n.forget})
+	s := stream.New(l, stream.Config{Network: network, Local: local, Remote: remote, Linger: n.config.Linger})
+	s.AfterClose(func() { n.forget(s) })
 	n.mu.Lock()
 	n.conns[s] = path
 	n.mu.Unlock()
@@ -37,8 +38,8 @@ func (n *Node) forget(s *stream.Conn) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	closed := &n.counts.closed[n.conns[s]]
-	closed.read += s.Moved(link.Recv)
-	closed.written += s.Moved(link.Send)
+	closed.read += s.Receiver().Position()
+	closed.written += s.Sender().Position()
 	delete(n.conns, s)
 	n.left.Broadcast()
 }
@@ -77,7 +78,7 @@ func (c *Conn) Close() error {
 
 // Device returns the name of what carries the connection: "shm", or an RDMA
 // device such as "mlx5_0". The software device is "soft0".
-func (c *Conn) Device() string { return c.stream.Link().(interface{ Device() string }).Device() }
+func (c *Conn) Device() string { return c.stream.Info().Device }
 
 // LocalAddr implements [net.Conn]. It is a *net.TCPAddr on a "tcp" network and a
 // *net.UnixAddr on "unix", whatever the path.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/shm"
 )
 
@@ -21,7 +22,7 @@ const patience = 3 * time.Second
 
 var (
 	errConnected       = errors.New("connected on a fast path")
-	errNoFabricAddress = &link.Unavailable{Reason: link.NoRoute, Err: errors.New("Dialer.FabricAddr gives no fabric address")}
+	errNoFabricAddress = &report.Unavailable{Reason: report.NoRoute, Err: errors.New("Dialer.FabricAddr gives no fabric address")}
 )
 
 // An attempt tries the fast paths from inside a net.Dialer's Control function,

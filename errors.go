@@ -6,7 +6,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // A Reason says in one word why a path was not used. Later releases may add more.
@@ -14,24 +14,24 @@ type Reason string
 
 // The reasons.
 const (
-	ReasonNoListener   Reason = "no_listener"   // nobody serves the address on this path
-	ReasonNotLocal     Reason = "not_local"     // the address is not on this host
-	ReasonOtherUser    Reason = "other_user"    // the peer's user may not share memory
-	ReasonNoLibrary    Reason = "no_library"    // libibverbs is missing, or the build has no cgo
-	ReasonNoProvider   Reason = "no_provider"   // libibverbs has no driver for the device
-	ReasonNoDevice     Reason = "no_device"     // there is no RDMA device, or no node for it
-	ReasonNoPermission Reason = "no_permission" // the device node or socket may not be opened
-	ReasonNoRoute      Reason = "no_route"      // the route leaves by an interface without RDMA
-	ReasonPortDown     Reason = "port_down"     // the device's port has no link
-	ReasonTimeout      Reason = "timeout"       // the peer did not answer in time
-	ReasonIncompatible Reason = "incompatible"  // the peer speaks another protocol, version or MTU
-	ReasonRefused      Reason = "refused"       // the listener turned this connection away
-	ReasonQuota        Reason = "quota"         // a limit was hit; the error holds a *quota.LimitError
-	ReasonMemlock      Reason = "memlock"       // no more memory may be pinned
-	ReasonResources    Reason = "resources"     // out of descriptors, mappings or memory
-	ReasonInUse        Reason = "in_use"        // a listener's name or port is taken
-	ReasonUnsupported  Reason = "unsupported"   // the system, network or socket options rule the path out
-	ReasonFailed       Reason = "failed"        // anything else
+	ReasonNoListener   = Reason(report.NoListener)   // nobody serves the address on this path
+	ReasonNotLocal     = Reason(report.NotLocal)     // the address is not on this host
+	ReasonOtherUser    = Reason(report.OtherUser)    // the peer's user may not share memory
+	ReasonNoLibrary    = Reason(report.NoLibrary)    // libibverbs is missing, or the build has no cgo
+	ReasonNoProvider   = Reason(report.NoProvider)   // libibverbs has no driver for the device
+	ReasonNoDevice     = Reason(report.NoDevice)     // there is no RDMA device, or no node for it
+	ReasonNoPermission = Reason(report.NoPermission) // the device node or socket may not be opened
+	ReasonNoRoute      = Reason(report.NoRoute)      // the route leaves by an interface without RDMA
+	ReasonPortDown     = Reason(report.PortDown)     // the device's port has no link
+	ReasonTimeout      = Reason(report.Timeout)      // the peer did not answer in time
+	ReasonIncompatible = Reason(report.Incompatible) // the peer speaks another protocol, version or MTU
+	ReasonRefused      = Reason(report.Refused)      // the listener turned this connection away
+	ReasonQuota        = Reason(report.Quota)        // a limit was hit; the error holds a *quota.LimitError
+	ReasonMemlock      = Reason(report.Memlock)      // no more memory may be pinned
+	ReasonResources    = Reason(report.Resources)    // out of descriptors, mappings or memory
+	ReasonInUse        = Reason(report.InUse)        // a listener's name or port is taken
+	ReasonUnsupported  = Reason(report.Unsupported)  // the system, network or socket options rule the path out
+	ReasonFailed       = Reason(report.Failed)       // anything else
 )
 
 // A PathError says why one path could not connect or listen. Where package net
@@ -44,7 +44,7 @@ type PathError struct {
 }
 
 func newPathError(path Path, err error) *PathError {
-	return &PathError{Path: path, Reason: Reason(link.ReasonOf(err)), Err: err}
+	return &PathError{Path: path, Reason: Reason(report.ReasonOf(err)), Err: err}
 }
 
 // Error names the path, the cause and the remedy.
@@ -79,7 +79,7 @@ func (all pathErrors) Timeout() bool {
 }
 
 func unsupported(why string) error {
-	return &link.Unavailable{Reason: link.Unsupported, Err: errors.New(why)}
+	return &report.Unavailable{Reason: report.Unsupported, Err: errors.New(why)}
 }
 
 var (

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 	"unicode"
+
+	"github.com/verbline/verbline/internal/report"
 )
 
 // An EventKind says what an [Event] is about. Later releases may add more.
@@ -14,16 +16,16 @@ type EventKind string
 
 // The kinds.
 const (
-	EventFallback     EventKind = "fallback"      // a dial passed over Path, for Reason
-	EventDeviceUp     EventKind = "device_up"     // a device was opened, or came back
-	EventDeviceDown   EventKind = "device_down"   // a device failed or was removed, with its connections
-	EventPortUp       EventKind = "port_up"       // a port has a link
-	EventPortDown     EventKind = "port_down"     // a port lost its link; connections ride out a short flap
-	EventFabric       EventKind = "fabric"        // other news from a device, named in Detail
-	EventConnFailed   EventKind = "conn_failed"   // the path failed a connection
-	EventRefused      EventKind = "refused"       // a listener turned a connection away
-	EventListenerUp   EventKind = "listener_up"   // a listener became reachable on Path
-	EventListenerDown EventKind = "listener_down" // a listener is not reachable on Path, for Reason
+	EventFallback     = EventKind(report.EventFallback)     // a dial passed over Path, for Reason
+	EventDeviceUp     = EventKind(report.EventDeviceUp)     // a device was opened, or came back
+	EventDeviceDown   = EventKind(report.EventDeviceDown)   // a device failed or was removed, with its connections
+	EventPortUp       = EventKind(report.EventPortUp)       // a port has a link
+	EventPortDown     = EventKind(report.EventPortDown)     // a port lost its link; connections ride out a short flap
+	EventFabric       = EventKind(report.EventFabric)       // other news from a device, named in Detail
+	EventConnFailed   = EventKind(report.EventConnFailed)   // the path failed a connection
+	EventRefused      = EventKind(report.EventRefused)      // a listener turned a connection away
+	EventListenerUp   = EventKind(report.EventListenerUp)   // a listener became reachable on Path
+	EventListenerDown = EventKind(report.EventListenerDown) // a listener is not reachable on Path, for Reason
 )
 
 // An Event is news from a Node. Fields that do not apply are zero.

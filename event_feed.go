@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // feedSize is how many events a Feed holds for a slow receiver.
@@ -101,14 +101,14 @@ func (h *hub) publish(e Event) {
 	}
 }
 
-func (h *hub) reporter(path Path) link.Reporter {
-	return func(from link.Event) {
+func (h *hub) reporter(path Path) report.Reporter {
+	return func(from report.Event) {
 		e := Event{
 			Kind: EventKind(from.Kind), Path: path, Device: from.Device, Port: int(from.Port),
 			Addr: from.Addr, Detail: from.Detail, Err: from.Err,
 		}
 		if e.Err != nil && (e.Kind == EventRefused || e.Kind == EventListenerDown) {
-			e.Reason = Reason(link.ReasonOf(e.Err))
+			e.Reason = Reason(report.ReasonOf(e.Err))
 		}
 		h.publish(e)
 	}

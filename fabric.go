@@ -3,8 +3,8 @@ package verbline
 import (
 	"fmt"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 )
@@ -15,7 +15,7 @@ type fabric struct {
 	soft   *softroce.Driver // may be nil
 }
 
-func (f *fabric) open(c Config, report link.Reporter) (err error) {
+func (f *fabric) open(c Config, reporter report.Reporter) (err error) {
 	driver := ibverbs.New()
 	if c.SoftRoCE.IsValid() {
 		if f.soft, err = softroce.New(c.SoftRoCE.Unmap()); err != nil {
@@ -31,9 +31,8 @@ func (f *fabric) open(c Config, report link.Reporter) (err error) {
 		TOS:           uint8(*c.TOS),
 		AckTimeout:    c.AckTimeout,
 		PeerTimeout:   c.PeerTimeout,
-		Linger:        c.Linger,
 		Quota:         c.Quota,
-		Report:        report,
+		Report:        reporter,
 	})
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // A Listener accepts connections on several paths. One that becomes unreachable
@@ -92,9 +93,6 @@ type arrival struct {
 	path Path
 }
 
-// discard resets the link: a clean end would tell its dialer that its data was read.
-func (a arrival) discard() { a.Link.(interface{ Reset() }).Reset() }
-
 // nextArrival waits for a fast path, and reports false once the listener is closed.
 func (l *listener) nextArrival() (a arrival, ok bool) {
 	select {
@@ -131,7 +129,7 @@ func (l *listener) surface(a arrival) *Conn {
 		return nil
 	}
 	if l.node.begin() != nil {
-		a.discard()
+		link.Discard(a.Link)
 		return nil
 	}
 	defer l.node.starting.Done()
@@ -176,7 +174,7 @@ func (l *listener) pathStatus(path Path, err error) PathStatus {
 	if err == nil {
 		return PathStatus{Path: path, Live: true}
 	}
-	return PathStatus{Path: path, Reason: Reason(link.ReasonOf(err)), Err: err}
+	return PathStatus{Path: path, Reason: Reason(report.ReasonOf(err)), Err: err}
 }
 
 func (l *listener) close() error {

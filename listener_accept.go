@@ -7,6 +7,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/verbline/verbline/internal/link"
 )
 
 // A socket is package net's TCP or Unix listener.
@@ -47,7 +49,7 @@ func (s *socketListener) forward() {
 			// Send, then interrupt: accept lifts the deadline, then looks.
 			_ = s.plain.SetDeadline(time.Unix(1, 0))
 		case <-s.owner.closed:
-			a.discard()
+			link.Discard(a.Link)
 		}
 	}
 }
@@ -99,7 +101,7 @@ func (s *socketListener) close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.ready) > 0 {
-		(<-s.ready).discard()
+		link.Discard((<-s.ready).Link)
 	}
 	return err
 }

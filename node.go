@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"sync"
 
 	"github.com/verbline/verbline/internal/cgroup"
@@ -19,12 +20,13 @@ import (
 // watcher and a quota group. It opens each of them on first use. Most programs
 // need only the [Default] one. Its methods are safe for concurrent use.
 type Node struct {
-	config  Config
-	shm     *shm.Transport
-	fabric  fabric
-	regions region.Registry
-	events  hub
-	counts  counts
+	config   Config
+	onePiece int // the largest message that a Channel does not cut up
+	shm      *shm.Transport
+	fabric   fabric
+	regions  region.Registry
+	events   hub
+	counts   counts
 
 	// draining ends when the Node stops taking new connections.
 	draining context.Context
@@ -62,6 +64,7 @@ func Open(config Config) (*Node, error) {
 }
 
 func open(config Config) (*Node, error) {
+	eagerLimitSet := config.EagerLimit != 0 || strings.TrimSpace(os.Getenv("VERBLINE_EAGER_LIMIT")) != ""
 	config, err := config.resolve()
 	if err != nil {
 		return nil, err
@@ -81,6 +84,9 @@ func open(config Config) (*Node, error) {
 		mapped:    closers{},
 	}
 	n.left.L = &n.mu
+	if n.onePiece = config.MaxFragSize; eagerLimitSet {
+		n.onePiece = config.EagerLimit
+	}
 	if err := n.fabric.open(config, n.events.reporter(PathRDMA)); err != nil {
 		return nil, err
 	}

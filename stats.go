@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -117,8 +116,8 @@ func (n *Node) pathStats() []PathStats {
 	}
 	for c, p := range n.conns {
 		all[p].Open++
-		all[p].BytesRead += c.Moved(link.Recv)
-		all[p].BytesWritten += c.Moved(link.Send)
+		all[p].BytesRead += c.Receiver().Position()
+		all[p].BytesWritten += c.Sender().Position()
 	}
 	return all[PathSHM:]
 }

@@ -6,15 +6,15 @@ import (
 	"io"
 	"net"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/mesh"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // inbox merges the mesh with what comes from other ranks.
 type inbox struct {
 	deliveries chan delivery
 
-	guard       link.Guard
+	guard       wait.Mutex
 	remotesTurn bool
 	ended       int // other ranks whose end Recv has passed
 }

@@ -6,8 +6,8 @@ import (
 	"net"
 	"sync"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/mesh"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A roster runs the star after Join. Rank 0 counts arrivals at barriers and
@@ -17,7 +17,7 @@ type roster struct {
 	star  *star
 	loop  sync.WaitGroup
 
-	guard   link.Guard // held by Barrier
+	guard   wait.Mutex // held by Barrier
 	entered uint64
 	pending bool // the last barrier entered has not completed
 

@@ -20,8 +20,8 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
@@ -272,7 +272,7 @@ func lossyFabric(t *testing.T) func() error {
 		}
 		engines[i] = rdma.New(rdma.Config{
 			Driver: driver, CQSize: 1024, RetryCount: 7, RNRRetryCount: 7, AckTimeout: 134 * time.Millisecond,
-			PeerTimeout: patience, Linger: time.Second, Quota: quota.NewRoot(), Report: func(link.Event) {},
+			PeerTimeout: patience, Quota: quota.NewRoot(), Report: func(report.Event) {},
 		})
 		t.Cleanup(engines[i].Close)
 	}
@@ -285,10 +285,10 @@ func lossyFabric(t *testing.T) func() error {
 		if err != nil {
 			return err
 		}
-		a := stream.New(dialed, stream.Info{})
+		a := stream.New(dialed, stream.Config{Linger: time.Second})
 		select {
 		case accepted := <-l.Accepted():
-			return echoPieces(ctx, a, stream.New(accepted.Link, stream.Info{}), false, 1+rand.IntN(20))
+			return echoPieces(ctx, a, stream.New(accepted.Link, stream.Config{Linger: time.Second}), false, 1+rand.IntN(20))
 		case <-ctx.Done():
 			return errors.Join(ctx.Err(), a.Close())
 		}

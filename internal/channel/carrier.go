@@ -34,7 +34,7 @@ type notes struct {
 	fabric link.Fabric
 	ctx    context.Context
 	cancel context.CancelFunc
-	note   [link.MaxNote]byte
+	note   [link.MaxControl]byte
 	unread []byte
 }
 
@@ -46,7 +46,7 @@ func newNotes(fabric link.Fabric) *notes {
 
 func (n *notes) Read(p []byte) (int, error) {
 	for len(n.unread) == 0 {
-		size, err := n.fabric.ReceiveNote(n.ctx, &n.note)
+		size, err := n.fabric.ReceiveControl(n.ctx, &n.note)
 		if err != nil {
 			return 0, err
 		}
@@ -58,8 +58,8 @@ func (n *notes) Read(p []byte) (int, error) {
 }
 
 func (n *notes) Write(p []byte) (int, error) {
-	for sent := 0; sent < len(p); sent += link.MaxNote {
-		if err := n.fabric.SendNote(n.ctx, p[sent:min(sent+link.MaxNote, len(p))]); err != nil {
+	for sent := 0; sent < len(p); sent += link.MaxControl {
+		if err := n.fabric.SendControl(n.ctx, p[sent:min(sent+link.MaxControl, len(p))]); err != nil {
 			return sent, err
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"net"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/stream"
 )
@@ -14,8 +13,8 @@ import (
 // Config is a channel's settings, all filled in.
 type Config struct {
 	MaxMessageSize int
-	EagerLimit     int
-	MaxFragSize    int
+	EagerLimit     int           // the largest message that Send does not cut up
+	MaxFragSize    int           // the size of the pieces
 	Linger         time.Duration // how long Close waits for the peer in framed mode
 	RequireDirect  bool
 	// Bare is the stream that conn is, if nothing wraps it.
@@ -43,17 +42,15 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 	c := &Channel{raw: conn, direct: agreed.side != nil}
 	messages := cfg.Bare
 	if c.direct {
-		device, _ := messages.Link().(link.Fabric)
-		c.wire = newWire(agreed.side, device, &cfg)
+		c.wire = newWire(agreed.side, agreed.fabric, &cfg)
 	} else {
 		c.wire = newWire(plain{conn}, nil, &cfg)
 		c.wire.framed = newFramedLink(c.wire)
-		messages = stream.New(c.wire.framed, describe(conn))
+		messages = stream.New(c.wire.framed, describe(conn, cfg.Linger))
 	}
 	c.init(messages, agreed.maxSize, &cfg)
 	c.wire.start()
 	messages.AfterClose(func() {
-		c.shut()
 		c.wire.close()
 		if cfg.Closed != nil {
 			cfg.Closed()
@@ -62,12 +59,12 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 	return c, nil
 }
 
-func describe(conn net.Conn) stream.Info {
-	info := stream.Info{Local: conn.LocalAddr(), Remote: conn.RemoteAddr()}
-	if info.Local != nil {
-		info.Network = info.Local.Network()
+func describe(conn net.Conn, linger time.Duration) stream.Config {
+	config := stream.Config{Local: conn.LocalAddr(), Remote: conn.RemoteAddr(), Linger: linger}
+	if config.Local != nil {
+		config.Network = config.Local.Network()
 	}
-	return info
+	return config
 }
 
 // Direct reports whether the channel uses its path without framing.

@@ -17,6 +17,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
@@ -68,7 +69,7 @@ func (r *rig) attachHost(address string, profile softroce.Profile) *host {
 	r.check(h.quota.Register("shm", quota.SharedBytes))
 	h.engine = rdma.New(rdma.Config{
 		Driver: driver, CQSize: 1024, RetryCount: 7, RNRRetryCount: 7, AckTimeout: 2 * time.Second,
-		PeerTimeout: time.Minute, Linger: 5 * time.Second, Quota: h.quota, Report: func(link.Event) {},
+		PeerTimeout: time.Minute, Quota: h.quota, Report: func(report.Event) {},
 	})
 	r.Cleanup(func() {
 		if pinned := h.registrations(); pinned != 0 {
@@ -99,7 +100,7 @@ func (r *rig) newRegion(h *host) *region.Region {
 func (r *rig) connect() *Channel {
 	open := func(h *host, l link.Link) (*Channel, error) {
 		cfg := testConfig()
-		cfg.Bare, cfg.Regions, cfg.RequireDirect = stream.New(l, stream.Info{}), &h.regions, true
+		cfg.Bare, cfg.Regions, cfg.RequireDirect = stream.New(l, stream.Config{Linger: 5 * time.Second}), &h.regions, true
 		r.Cleanup(func() { _ = cfg.Bare.Close() })
 		return New(r.Context(), cfg.Bare, cfg)
 	}

@@ -6,10 +6,9 @@ import (
 	"io"
 	"net"
 	"sync"
-	"syscall"
-	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // streamWindow is how many bytes of the message stream may be sent and not yet
@@ -20,10 +19,11 @@ const streamWindow = 1 << 20
 // A framedLink is the message stream as frames on a wire. The wire's goroutines
 // do all I/O, so a cancelled call never interrupts a write.
 type framedLink struct {
-	wire   *wire
-	guards [2]link.Guard
-	news   [2]chan struct{} // each holds a token when Wait should return
-	loan   []byte           // under guards[link.Send]: the frame that Reserve began
+	link.NoShortcuts
+
+	wire *wire
+	news [2]wait.Signal // ends a Wait
+	loan []byte         // under the send lock: the frame that Reserve began
 
 	mu       sync.Mutex
 	in, out  queue // out holds whole frames
@@ -36,19 +36,16 @@ type framedLink struct {
 }
 
 func newFramedLink(w *wire) *framedLink {
-	l := &framedLink{wire: w, credit: streamWindow, allowed: streamWindow}
-	for d := range l.guards {
-		l.guards[d].Init()
-		l.news[d] = make(chan struct{}, 1)
+	return &framedLink{
+		wire: w, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
 	}
-	return l
 }
 
-func (l *framedLink) Guard(d link.Direction) *link.Guard { return &l.guards[d] }
-func (l *framedLink) Identity() uint64                   { return 0 }
-func (l *framedLink) Wait(d link.Direction)              { <-l.news[d] }
-func (l *framedLink) Wake(d link.Direction)              { signal(l.news[d]) }
-func (l *framedLink) CloseWrite() error                  { return errors.ErrUnsupported }
+func (l *framedLink) Bind(link.Owner)       {}
+func (l *framedLink) Info() link.Info       { return link.Info{} }
+func (l *framedLink) Wait(d link.Direction) { <-l.news[d] }
+func (l *framedLink) Wake(d link.Direction) { l.news[d].Notify() }
+func (l *framedLink) CloseWrite() error     { return errors.ErrUnsupported }
 
 // Free drops the chunks that nobody will read.
 func (l *framedLink) Free() {
@@ -82,7 +79,7 @@ func (l *framedLink) Commit(n int, _ bool) error {
 	}
 	l.out.commit(frameHeaderSize + n)
 	l.credit -= n
-	signal(l.wire.work)
+	l.wire.work.Notify()
 	return nil
 }
 
@@ -100,34 +97,36 @@ func (l *framedLink) Release(n int) {
 	defer l.mu.Unlock()
 	l.in.release(n)
 	if l.consumed += n; l.consumed >= streamWindow/4 {
-		signal(l.wire.work)
+		l.wire.work.Notify()
 	}
 }
 
-// Close waits for the peer to answer frameClose by closing. To close first
-// would risk a reset, which discards what the kernel has yet to send.
-func (l *framedLink) Close() error {
+// Close has a frameClose sent after the data. The peer confirms it by closing the
+// carrier. To close the carrier first would risk a reset, which discards what
+// the kernel has yet to send.
+func (l *framedLink) Close() {
 	l.wire.refuse(net.ErrClosed)
 	l.mu.Lock()
 	l.closing = true
 	l.mu.Unlock()
-	signal(l.wire.work)
-	timer := time.NewTimer(l.wire.linger)
-	defer timer.Stop()
-	var err error
-	select {
-	case <-l.wire.done:
-	case <-timer.C:
-		err = fmt.Errorf("the peer did not confirm the last messages within %v: %w", l.wire.linger, syscall.ETIMEDOUT)
-	}
-	l.wire.stop(net.ErrClosed)
-	<-l.wire.done
+	l.wire.work.Notify()
+}
+
+func (l *framedLink) Delivery() link.Delivery {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err == nil && l.out.size > 0 && !errors.Is(l.recvErr, io.EOF) {
-		err = fmt.Errorf("the last messages were not delivered: %w", l.sendErr)
+	switch {
+	case l.recvErr == nil:
+		return link.Delivery{Pending: streamWindow - l.credit}
+	case l.out.size > 0 && !errors.Is(l.recvErr, io.EOF):
+		return link.Delivery{Pending: l.out.size, Done: true, Err: fmt.Errorf("the last messages were not delivered: %w", l.sendErr)}
 	}
-	return err
+	return link.Delivery{Done: true}
+}
+
+func (l *framedLink) Reset() {
+	l.wire.stop(net.ErrClosed)
+	<-l.wire.done
 }
 
 // receiveData takes the body of a frameData from r.

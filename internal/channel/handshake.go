@@ -76,6 +76,7 @@ func handshakeEOF(err error) error {
 // terms are the outcome of a handshake.
 type terms struct {
 	maxSize int
+	fabric  link.Fabric
 	side    carrier // in direct mode, what carries the wire; otherwise nil
 }
 
@@ -106,7 +107,7 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	}
 	if cfg.Bare != nil {
 		ours.flags |= flagBare
-		ours.identity = cfg.Bare.Link().Identity()
+		ours.identity = cfg.Bare.Info().Identity
 	}
 	theirs, err := exchange(conn, ours)
 	if err != nil {
@@ -122,11 +123,12 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 		}
 		return agreed, nil
 	}
-	switch l := cfg.Bare.Link().(type) {
-	case link.Fabric:
-		agreed.side = newNotes(l)
-	case link.FileCarrier:
-		agreed.side, err = connectSockets(conn, l, ours.nonce > theirs.nonce)
+	switch info := cfg.Bare.Info(); {
+	case info.Fabric != nil:
+		agreed.fabric = cfg.Bare.KeepLink().Fabric
+		agreed.side = newNotes(agreed.fabric)
+	case info.Files != nil:
+		agreed.side, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
 	default:
 		err = fmt.Errorf("the path has no way to attach memory: %w", errors.ErrUnsupported)
 	}

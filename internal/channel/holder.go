@@ -17,7 +17,7 @@ func (w *wire) request(s *slot) error {
 		return w.err
 	}
 	w.requests = append(w.requests, s)
-	signal(w.work)
+	w.work.Notify()
 	return nil
 }
 

@@ -26,7 +26,7 @@ func (w *wire) owe(r reply) error {
 		return protocolError("it has more than %d requests outstanding", slotCount)
 	}
 	w.owed = append(w.owed, r)
-	signal(w.work)
+	w.work.Notify()
 	return nil
 }
 
@@ -142,6 +142,6 @@ func (w *wire) Revoked(id uint64) {
 	if w.grants[id] != nil {
 		delete(w.grants, id)
 		w.revoked = append(w.revoked, id)
-		signal(w.work)
+		w.work.Notify()
 	}
 }

@@ -4,77 +4,55 @@ import (
 	"context"
 	"encoding/binary"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/stream"
 )
 
-// firstGuess is the most that a peer's word alone makes a receiver allocate.
-// Beyond it, a buffer grows with the bytes that have really come.
+// firstGuess is the most that a receiver allocates before the data arrives, whatever
+// length the peer announces. Beyond it, a buffer grows with the bytes that have really come.
 const firstGuess = 1 << 20
 
 // Recv returns the next message, in buf's capacity if it fits.
 func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
-	s := &m.in
-	if locked := s.guard.TryLock(); !locked || s.lent {
-		if err := m.queue(ctx, s, locked); err != nil {
-			return nil, err
-		}
-	}
-	// The hot path, for a whole message that fits in buf while nothing is amiss.
-	room := buf[:min(cap(buf), m.maxSize)]
-	for m.total == 0 && m.broken == nil && m.conn.Stopped(link.Recv) == nil && ctx.Err() == nil {
-		if n, whole := m.copier.GetFrame(recordWhole, room); whole {
-			m.conn.Count(link.Recv, headerSize+n)
-			s.guard.Unlock()
-			return buf[:n], nil
-		}
-		if data, err := m.link.Peek(); data != nil || err != nil {
-			break
-		}
-		m.wait(ctx, s)
+	if err := m.in.Lock(ctx); err != nil {
+		return nil, m.opError("receive", err)
 	}
 	message, record, err := m.receive(ctx, buf[:0])
 	if record != nil {
 		message = append(buf[:0], record[headerSize:]...)
-		m.consume(len(record))
+		m.in.Release(len(record))
 	}
-	s.guard.Unlock()
+	m.in.Unlock()
 	return message, err
 }
 
 // Borrow lends the next message until Release.
-func (m *Messages) Borrow(ctx context.Context) ([]byte, Loan, error) {
-	s := &m.in
-	if err := m.enter(ctx, s); err != nil {
-		return nil, 0, err
+func (m *Messages) Borrow(ctx context.Context) ([]byte, stream.Loan, error) {
+	if err := m.in.Lock(ctx); err != nil {
+		return nil, 0, m.opError("receive", err)
 	}
-	defer s.guard.Unlock()
-	message, record, err := m.receive(ctx, s.spare[:0])
+	defer m.in.Unlock()
+	message, record, err := m.receive(ctx, m.inSpare[:0])
 	switch {
 	case err != nil:
 		return nil, 0, err
 	case record != nil:
-		message = record[headerSize:]
+		message, m.borrowed = record[headerSize:], len(record)
 	default:
-		s.spare = message
+		m.inSpare = message
 	}
-	return message[:len(message):len(message)], m.lend(s, record), nil
+	return message[:len(message):len(message)], m.in.Lend(record != nil), nil
 }
 
 // Release ends the loan of a message. It ignores one that has ended.
-func (m *Messages) Release(loan Loan) {
-	s := &m.in
-	if !s.reclaim(loan) {
+func (m *Messages) Release(loan stream.Loan) {
+	if !m.in.Reclaim(loan) {
 		return
 	}
-	if s.inPlace && m.open(s) {
-		m.consume(len(s.record))
+	if m.in.InPlace() {
+		m.in.Release(m.borrowed)
 	}
-	m.settle(s)
-}
-
-func (m *Messages) consume(n int) {
-	m.link.Release(n)
-	m.conn.Count(link.Recv, n)
+	trimSpare(&m.inSpare)
+	m.in.EndLoan()
 }
 
 // receive waits for a message. One that came whole is returned as its record,
@@ -85,25 +63,15 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 	if m.part != nil {
 		message, m.part = m.part, nil
 	}
-	for {
-		if m.broken != nil || m.conn.Stopped(link.Recv) != nil || ctx.Err() != nil {
-			err := m.broken
-			if err == nil {
-				err = m.stopped(ctx, &m.in)
-			}
-			if err != nil {
+	for m.broken == nil {
+		data, err := m.in.Peek(ctx)
+		if err != nil {
+			if ctx.Err() != nil {
 				m.keep(message, buf)
-				return nil, nil, err
-			}
-		}
-		data, err := m.link.Peek()
-		if data == nil {
-			if err != nil {
+			} else {
 				m.total = 0
-				return nil, nil, m.failure(&m.in, err)
 			}
-			m.wait(ctx, &m.in)
-			continue
+			return nil, nil, m.opError("receive", err)
 		}
 		// The peer can still change data, so the header is read just this once.
 		var header uint64
@@ -119,13 +87,13 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 			m.total = 0
 			return nil, data[:headerSize+n], nil
 		case kind == recordPad:
-			m.consume(1)
+			m.in.Release(1)
 		case kind == recordBegin && n > 0 && n <= uint64(m.maxSize):
 			m.total, message = int(n), buf
-			m.consume(headerSize)
+			m.in.Release(headerSize)
 		case kind == recordPiece && n > 0 && n <= present && m.total > 0 && n <= uint64(m.total-len(message)):
 			message = append(m.grow(message, int(n)), data[headerSize:headerSize+n]...)
-			m.consume(headerSize + int(n))
+			m.in.Release(headerSize + int(n))
 			if len(message) < m.total {
 				continue
 			}
@@ -137,10 +105,11 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 			m.refuse("a record of kind %d and length %d is out of place or too long", kind, n)
 		}
 	}
+	return nil, nil, m.broken
 }
 
 func (m *Messages) refuse(format string, args ...any) {
-	m.total, m.broken = 0, m.failure(&m.in, protocolError(format, args...))
+	m.total, m.broken = 0, m.opError("receive", protocolError(format, args...))
 }
 
 // grow makes room for n more bytes of the arriving message.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/stream"
@@ -16,14 +17,15 @@ import (
 
 // A tape is a link that plays back what is committed to it, and then ends.
 type tape struct {
-	link.Link // the methods that Messages must not call
-	guards    [2]link.Guard
+	link.Link        // the methods that Messages must not call
 	rooms     []byte // the most that each Reserve offers, in turn; then all it is asked
 	loan      []byte
 	commits   [][]byte
 }
 
-func (l *tape) Guard(d link.Direction) *link.Guard { return &l.guards[d] }
+func (l *tape) Bind(link.Owner)                 {}
+func (l *tape) Fill(room, p []byte) int         { return copy(room, p) }
+func (l *tape) PutPrefixed(uint64, []byte) bool { return false }
 
 func (l *tape) Reserve(want int) ([]byte, error) {
 	if len(l.rooms) > 0 {
@@ -55,7 +57,7 @@ func (l *tape) Release(n int) {
 
 func onTape(l *tape, maxSize, fragment int) *Messages {
 	m := new(Messages)
-	m.init(stream.New(l, stream.Info{}), maxSize, &Config{EagerLimit: fragment, MaxFragSize: fragment})
+	m.init(stream.New(l, stream.Config{Linger: 5 * time.Second}), maxSize, &Config{EagerLimit: fragment, MaxFragSize: fragment})
 	return m
 }
 
@@ -121,7 +123,7 @@ func (e *ending) Err() error {
 
 func TestClaimedLengthCostsLittle(t *testing.T) {
 	m := onTape(&tape{commits: [][]byte{unhex(t, "0200000040000000 0301000000000000 61")}}, 1<<30, 8)
-	if _, err := m.Recv(&ending{t.Context(), 3}, nil); !errors.Is(err, context.Canceled) {
+	if _, err := m.Recv(&ending{t.Context(), 2}, nil); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
 	if m.total != 1<<30 || len(m.part) != 1 || cap(m.part) > firstGuess {

@@ -5,9 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"net"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 // ErrLoanEnded is the error of sending a reservation twice.
@@ -15,24 +14,18 @@ var ErrLoanEnded = errors.New("the reservation has already been sent or discarde
 
 // Send sends p as one message. After an error the peer never delivers it.
 func (m *Messages) Send(ctx context.Context, p []byte) error {
+	if len(p) <= m.onePiece && ctx.Err() == nil && m.out.TryPut(recordHeader(recordWhole, len(p)), p) {
+		return nil
+	}
 	if len(p) > m.maxSize {
 		return m.badSize(len(p))
 	}
-	s := &m.out
-	if locked := s.guard.TryLock(); !locked || s.lent {
-		if err := m.queue(ctx, s, locked); err != nil {
-			return err
-		}
+	err := m.out.Lock(ctx)
+	if err == nil {
+		err = m.send(ctx, p, m.onePiece)
+		m.out.Unlock()
 	}
-	var err error
-	// The hot path: with room at hand it calls nothing but ctx and the link.
-	if len(p) <= m.onePiece && m.conn.Stopped(link.Send) == nil && ctx.Err() == nil && m.copier.PutFrame(recordWhole, p) {
-		m.conn.Count(link.Send, headerSize+len(p))
-	} else {
-		err = m.send(ctx, p)
-	}
-	s.guard.Unlock()
-	return err
+	return m.opError("send", err)
 }
 
 func (m *Messages) badSize(n int) error {
@@ -42,21 +35,22 @@ func (m *Messages) badSize(n int) error {
 	return fmt.Errorf("%w: it has %d bytes and the channel's maximum is %d; raise MaxMessageSize at both ends", ErrTooLarge, n, m.maxSize)
 }
 
-func (m *Messages) send(ctx context.Context, p []byte) error {
-	if len(p) > m.onePiece {
+// send cuts p up if it is longer than onePiece.
+func (m *Messages) send(ctx context.Context, p []byte, onePiece int) error {
+	if len(p) > onePiece {
 		return m.sendPieces(ctx, p)
 	}
 	size := headerSize + len(p)
-	room, err := m.reserve(ctx, size)
+	room, err := m.out.Reserve(ctx, size)
 	if err != nil {
 		return err
 	}
 	if len(room) < size {
 		return m.sendCramped(ctx, p, room)
 	}
-	binary.LittleEndian.PutUint64(room, link.FrameHeader(recordWhole, len(p)))
-	m.copier.Fill(room[headerSize:], p)
-	return m.commit(size, false)
+	binary.LittleEndian.PutUint64(room, recordHeader(recordWhole, len(p)))
+	m.out.Fill(room[headerSize:], p)
+	return m.out.Commit(size, false)
 }
 
 // sendCramped sends a small message for which the link has lent too little.
@@ -65,9 +59,9 @@ func (m *Messages) sendCramped(ctx context.Context, p, room []byte) error {
 		if err := m.pad(room); err != nil {
 			return err
 		}
-		return m.send(ctx, p)
+		return m.send(ctx, p, 0)
 	}
-	if err := m.commit(0, false); err != nil {
+	if err := m.out.Commit(0, false); err != nil {
 		return err
 	}
 	return m.sendPieces(ctx, p)
@@ -81,7 +75,7 @@ func (m *Messages) sendPieces(ctx context.Context, p []byte) error {
 		if len(rest) == len(p) {
 			headers += headerSize
 		}
-		room, err := m.reserve(ctx, headers+min(len(rest), m.fragment))
+		room, err := m.out.Reserve(ctx, headers+min(len(rest), m.fragment))
 		if err != nil {
 			return err
 		}
@@ -92,115 +86,89 @@ func (m *Messages) sendPieces(ctx context.Context, p []byte) error {
 			continue
 		}
 		if len(rest) == len(p) {
-			binary.LittleEndian.PutUint64(room, link.FrameHeader(recordBegin, len(p)))
+			binary.LittleEndian.PutUint64(room, recordHeader(recordBegin, len(p)))
 		}
-		n := m.copier.Fill(room[headers:], rest)
-		binary.LittleEndian.PutUint64(room[headers-headerSize:], link.FrameHeader(recordPiece, n))
+		n := m.out.Fill(room[headers:], rest)
+		binary.LittleEndian.PutUint64(room[headers-headerSize:], recordHeader(recordPiece, n))
 		rest = rest[n:]
-		if err := m.commit(headers+n, len(rest) > 0); err != nil {
+		if err := m.out.Commit(headers+n, len(rest) > 0); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// reserve waits for room, which may be less than want.
-func (m *Messages) reserve(ctx context.Context, want int) ([]byte, error) {
-	for {
-		if err := m.stopped(ctx, &m.out); err != nil {
-			return nil, err
-		}
-		room, err := m.link.Reserve(want)
-		if room != nil {
-			return room, nil
-		}
-		if err != nil {
-			return nil, m.failure(&m.out, err)
-		}
-		m.wait(ctx, &m.out)
-	}
-}
-
-func (m *Messages) commit(n int, more bool) error {
-	if err := m.link.Commit(n, more); err != nil {
-		return m.failure(&m.out, err)
-	}
-	m.conn.Count(link.Send, n)
-	return nil
-}
-
 // pad uses up room that is too small, since the link may offer no other first.
 func (m *Messages) pad(room []byte) error {
 	clear(room)
-	return m.commit(len(room), true)
+	return m.out.Commit(len(room), true)
 }
 
 // Reserve lends n bytes for the next message, until Commit or Discard.
-func (m *Messages) Reserve(ctx context.Context, n int) ([]byte, Loan, error) {
+func (m *Messages) Reserve(ctx context.Context, n int) ([]byte, stream.Loan, error) {
 	if n < 0 || n > m.maxSize {
 		return nil, 0, m.badSize(n)
 	}
-	s := &m.out
-	if err := m.enter(ctx, s); err != nil {
-		return nil, 0, err
+	if err := m.out.Lock(ctx); err != nil {
+		return nil, 0, m.opError("send", err)
 	}
-	defer s.guard.Unlock()
-	room, err := m.reserve(ctx, headerSize+min(n, maxSpare))
+	defer m.out.Unlock()
+	room, err := m.out.Reserve(ctx, headerSize+min(n, maxSpare))
+	if err == nil && len(room)-headerSize >= n {
+		m.reserved = room
+		return room[headerSize : headerSize+n : headerSize+n], m.out.Lend(true), nil
+	}
+	if err == nil {
+		err = m.out.Commit(0, false)
+	}
 	if err != nil {
-		return nil, 0, err
+		return nil, 0, m.opError("send", err)
 	}
-	if len(room)-headerSize >= n {
-		return room[headerSize : headerSize+n : headerSize+n], m.lend(s, room), nil
+	if cap(m.outSpare) < n {
+		m.outSpare = make([]byte, n)
 	}
-	if err := m.commit(0, false); err != nil {
-		return nil, 0, err
-	}
-	if cap(s.spare) < n {
-		s.spare = make([]byte, n)
-	}
-	return s.spare[:n:n], m.lend(s, nil), nil
+	return m.outSpare[:n:n], m.out.Lend(false), nil
 }
 
 // Commit sends the first n of the bytes that Reserve lent, and ends the loan
 // whatever the outcome.
-func (m *Messages) Commit(ctx context.Context, loan Loan, reserved []byte, n int) error {
-	s := &m.out
-	if !s.reclaim(loan) {
+func (m *Messages) Commit(ctx context.Context, loan stream.Loan, reserved []byte, n int) error {
+	if !m.out.Reclaim(loan) {
 		return ErrLoanEnded
 	}
-	err := m.stopped(ctx, s)
+	defer m.endReservation()
 	if n < 0 || n > len(reserved) {
-		err = fmt.Errorf("cannot send %d bytes of a reservation of %d", n, len(reserved))
+		m.cancelReservation()
+		return fmt.Errorf("cannot send %d bytes of a reservation of %d", n, len(reserved))
 	}
+	err := m.out.Check(ctx)
 	switch {
 	case err != nil:
-		m.giveBack()
-	case s.inPlace:
-		binary.LittleEndian.PutUint64(s.record, link.FrameHeader(recordWhole, n))
-		err = m.commit(headerSize+n, false)
-	default:
-		err = m.send(ctx, reserved[:n])
+		m.cancelReservation()
+	case m.out.InPlace():
+		binary.LittleEndian.PutUint64(m.reserved, recordHeader(recordWhole, n))
+		err = m.out.Commit(headerSize+n, false)
+	default: // the bytes are in the spare buffer, or in a link that has been replaced
+		err = m.send(ctx, reserved[:n], m.fragment)
 	}
-	m.settle(s)
-	return err
+	return m.opError("send", err)
 }
 
 // Discard ends a reservation without sending. It ignores one that has ended.
-func (m *Messages) Discard(loan Loan) {
-	if m.out.reclaim(loan) {
-		m.giveBack()
-		m.settle(&m.out)
+func (m *Messages) Discard(loan stream.Loan) {
+	if m.out.Reclaim(loan) {
+		m.cancelReservation()
+		m.endReservation()
 	}
 }
 
-func (m *Messages) giveBack() {
-	if m.out.inPlace && m.open(&m.out) {
-		_ = m.link.Commit(0, false) // the next call meets a failure again
+func (m *Messages) cancelReservation() {
+	if m.out.InPlace() {
+		_ = m.out.Commit(0, false) // the next call meets a failure again
 	}
 }
 
-// open reports whether the link may still be called, if only to end a loan.
-func (m *Messages) open(s *side) bool {
-	err := m.conn.Stopped(s.direction)
-	return err == nil || !errors.Is(err, net.ErrClosed)
+func (m *Messages) endReservation() {
+	trimSpare(&m.outSpare)
+	m.out.EndLoan()
 }

@@ -93,7 +93,7 @@ func (s *slot) free() {
 		w.drained.Broadcast()
 	}
 	if w.waiting > 0 {
-		signal(w.freed)
+		w.freed.Notify()
 	}
 }
 
@@ -102,8 +102,8 @@ func (s *slot) free() {
 // memory until it ends, and never touches the caller's.
 type window struct {
 	fabric link.Fabric
-	turn   link.Guard    // held by the one caller that waits on freed
-	freed  chan struct{} // holds a token after a free that saw callers waiting
+	turn   wait.Mutex  // held by the one caller that waits on freed
+	freed  wait.Signal // notified by a free that saw callers waiting
 
 	mu      sync.Mutex
 	idle    uint64 // units
@@ -120,7 +120,7 @@ type window struct {
 }
 
 func (w *window) init(fabric link.Fabric) {
-	w.fabric, w.idle, w.freed, w.drained.L = fabric, allUnits, make(chan struct{}, 1), &w.mu
+	w.fabric, w.idle, w.freed, w.drained.L = fabric, allUnits, wait.NewSignal(), &w.mu
 	w.turn.Init()
 }
 
@@ -229,7 +229,7 @@ func (w *window) allocate() error {
 func (w *window) close() {
 	w.mu.Lock()
 	w.closed = true
-	signal(w.freed)
+	w.freed.Notify()
 	for w.idle != allUnits {
 		w.drained.Wait()
 	}

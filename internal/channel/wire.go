@@ -12,6 +12,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 var (
@@ -34,7 +35,7 @@ type wire struct {
 	linger  time.Duration
 	window  window
 
-	work     chan struct{} // holds a token when the writer should look
+	work     wait.Signal // notified when the writer should look
 	stopping chan struct{}
 	done     chan struct{} // closed when both goroutines have ended
 	stopOnce sync.Once
@@ -52,7 +53,7 @@ type wire struct {
 func newWire(c carrier, fabric link.Fabric, cfg *Config) *wire {
 	w := &wire{
 		carrier: c, fabric: fabric, regions: cfg.Regions, linger: cfg.Linger,
-		work: make(chan struct{}, 1), stopping: make(chan struct{}), done: make(chan struct{}),
+		work: wait.NewSignal(), stopping: make(chan struct{}), done: make(chan struct{}),
 		remotes: map[*Remote]struct{}{}, grants: map[uint64]*region.Grant{},
 	}
 	w.window.init(fabric)

@@ -1,9 +1,9 @@
 // Package link is the contract between a connection and the path that carries
-// it. A path lends buffers and waits; deadlines, closing and the errors of
-// package net are written once, above it.
+// it. A link is a plain pipe: it lends buffers and waits. The connection above
+// it, in package stream, owns the locks, positions, deadlines, loans and closing.
 package link
 
-import "net/netip"
+import "github.com/verbline/verbline/internal/wait"
 
 // Direction is one half of a link.
 type Direction uint8
@@ -14,79 +14,134 @@ const (
 	Send
 )
 
-// A Link is a reliable byte stream in each direction.
+// A Link is a reliable byte stream in each direction. The interface is the whole
+// contract: nobody finds a further ability by a type assertion.
 //
-// The caller holds Guard(Send) around Reserve, Commit, CloseWrite and
-// Wait(Send), and Guard(Recv) around Peek, Release and Wait(Recv). It may let
-// go of a guard while it has a buffer on loan. Only Wait and Close block, and
-// nothing allocates in the steady state.
+// A link lives through Bind, traffic, Close (which may be left out), Reset and
+// Free, in that order. Only Wait and Reset block, and nothing allocates in the
+// steady state.
 //
-// Failures match the errno that TCP would give: EPIPE for sending to a peer
-// that has closed, ECONNRESET for one that ended without closing, ETIMEDOUT
-// for one that fell silent, EPROTO for one that broke the rules.
+// A failure matches the errno that TCP would give: EPIPE for sending to a peer
+// that has closed, ECONNRESET for a peer that ended without closing, ETIMEDOUT
+// for one that fell silent, and EPROTO for one that broke the rules.
 type Link interface {
-	// Guard returns a direction's lock. The path may try it for housekeeping.
-	Guard(Direction) *Guard
-	// Identity is a random number that both ends of this link, and no other,
-	// return. It is no secret.
-	Identity() uint64
+	Sender
+	Receiver
 
-	// Reserve lends room for the stream's next bytes, at most want of them,
-	// or returns nil if there is none yet. The room is shorter than want when
-	// the path cannot offer that much in one piece now. It holds no bytes of
-	// another connection. The loan lasts until Commit.
-	Reserve(want int) ([]byte, error)
-	// Commit sends the first n bytes of the loan; 0 only ends the loan. With
-	// more, the path may hold them back until the next Commit without it, or
-	// a Reserve that returns nil.
-	Commit(n int, more bool) error
-	// CloseWrite ends the stream after what has been committed, and voids any
-	// loan. It needs no room.
-	CloseWrite() error
+	// Bind tells the link that a connection now owns it. It comes before any traffic.
+	Bind(Owner)
+	// Info describes the link. Any goroutine may call it at any time.
+	Info() Info
 
-	// Peek lends the stream's next bytes, or returns nil if none has arrived.
-	// The bytes of one Commit are never split between Peeks, except by a
-	// partial Release. A peer may still change them: read a length once.
-	// Errors come after all delivered data: io.EOF after the peer's
-	// CloseWrite or Close, and otherwise the failure.
-	Peek() ([]byte, error)
-	// Release consumes the first n bytes that Peek lent, and ends their loan.
-	Release(n int)
-
-	// Wait spins and then parks until Reserve or Peek may have something new
-	// to say, or until Wake. It may return early.
+	// Wait polls and then parks until Reserve, Peek or Delivery may have
+	// something new to say, or until Wake. It may return early. One goroutine
+	// at a time waits in each direction.
 	Wait(Direction)
 	// Wake ends the current Wait in that direction, or else the next one. Any
 	// goroutine may call it at any time, also after Free.
 	Wake(Direction)
 
-	// Close ends the link, and reports a failure to deliver what had been
-	// committed. It takes a bounded time. The caller holds both guards, and
-	// afterwards calls only Wake and Free. Loans stay mapped.
-	Close() error
-	// Free unmaps the link's memory, once, after Close and the last loan.
+	// Close starts an orderly end: the stream ends after what has been
+	// committed, and the peer learns that nobody reads here any more. No other
+	// call is in progress, and the caller holds no lock. Afterwards the caller
+	// follows Delivery with Wait(Send), for as long as it cares to.
+	Close()
+	// Delivery reports how far the committed bytes have got since Close.
+	Delivery() Delivery
+	// Reset ends the link at once, and gives back all that it holds except for
+	// mapped memory, so loans stay valid. The peer reads what was delivered, and
+	// then gets ECONNRESET unless the end of the stream was delivered too.
+	Reset()
+	// Free unmaps the link's memory. It is called once, after Reset and the last loan.
 	Free()
 }
 
-// Addrs are the two ends of a link, as TCP would name them.
-type Addrs struct {
-	Local, Remote netip.AddrPort
+// A Sender is the sending half of a Link. The caller holds Owner.SendLock
+// around each call, and may release that lock while it has a buffer on loan.
+type Sender interface {
+	// Reserve lends room for the stream's next bytes, at most want of them, or
+	// returns nil if there is none yet. The room is shorter than want when the
+	// path cannot offer that much in one piece now. It holds no bytes of another
+	// connection. The loan lasts until Commit.
+	Reserve(want int) ([]byte, error)
+	// Fill copies p into room that Reserve has lent, as the built-in copy does.
+	// A path may know a faster way to copy into its own memory.
+	Fill(room, p []byte) int
+	// Commit sends the first n bytes of the loan; 0 only ends the loan. With
+	// more, the path may hold the bytes back until the next Commit without it,
+	// or a Reserve that returns nil.
+	Commit(n int, more bool) error
+	// CloseWrite ends the stream after what has been committed, and voids any
+	// loan. It needs no room.
+	CloseWrite() error
+
+	// Put is a shortcut for Reserve, Fill and Commit of all of p, for writes so
+	// small that a call costs as much as the copy. A shortcut that reports false
+	// has done nothing, and says nothing about the link.
+	Put(p []byte) bool
+	// PutPrefixed is Put for the eight little-endian bytes of prefix and then p.
+	PutPrefixed(prefix uint64, p []byte) bool
 }
 
-// A Listener takes the links that dialers have committed to.
-type Listener interface {
-	// Accepted delivers links, which the receiver then owns. The queue behind
-	// it is bounded. One link's failure is reported as an Event, never here.
-	Accepted() <-chan Accepted
-	// Live reports whether dialers can reach the listener now. If not, it is
-	// retrying in the background, and the error says why. Changes are Events.
-	Live() error
-	// Close stops listening and resets the links that nobody has taken.
-	Close()
+// A Receiver is the receiving half of a Link. One goroutine at a time calls it.
+type Receiver interface {
+	// Peek lends the stream's next bytes, or returns nil if none has arrived.
+	// The bytes of one Commit are never split between Peeks, except by a partial
+	// Release. A peer may still change them, so read a length only once. Errors
+	// come after all delivered data: io.EOF after the peer's CloseWrite or
+	// Close, and otherwise the failure.
+	Peek() ([]byte, error)
+	// Release consumes the first n bytes that Peek lent, and ends their loan.
+	Release(n int)
+
+	// Get is a shortcut, like Put, for Peek, copy and Release of exactly len(p) bytes.
+	Get(p []byte) bool
 }
 
-// Accepted is a new link from a listener.
-type Accepted struct {
-	Link  Link
-	Addrs Addrs
+// An Owner is what a link knows of the connection above it.
+type Owner struct {
+	// SendLock is held around the calls of Sender. A link whose own timers
+	// touch the sender's state takes it too, but never waits while it holds it.
+	SendLock *wait.Mutex
 }
+
+// Info is the unchanging description of a link.
+type Info struct {
+	// Device names what carries the link, such as "shm" or "mlx5_0".
+	Device string
+	// Identity is a random number that both ends of this link, and no other,
+	// have. It is no secret.
+	Identity uint64
+	// Fabric is set if the link's device reaches the peer's memory.
+	Fabric Fabric
+	// Files is set if the peer is on this host and can be passed a descriptor.
+	Files FileCarrier
+}
+
+// Delivery is the state of the bytes that were committed before Close. A byte is
+// delivered once it has reached the peer's memory, read or not.
+type Delivery struct {
+	// Pending counts the bytes that have not been delivered.
+	Pending int
+	// Done means that waiting would change nothing: the end of the stream has
+	// been delivered, or the peer has closed, or the link has failed.
+	Done bool
+	// Err is the failure that kept the Pending bytes from a peer that had not closed.
+	Err error
+}
+
+// NoShortcuts gives a Link that embeds it a plain Fill, and shortcuts that
+// always decline.
+type NoShortcuts struct{}
+
+// Fill implements Sender.
+func (NoShortcuts) Fill(room, p []byte) int { return copy(room, p) }
+
+// Put implements Sender.
+func (NoShortcuts) Put([]byte) bool { return false }
+
+// PutPrefixed implements Sender.
+func (NoShortcuts) PutPrefixed(uint64, []byte) bool { return false }
+
+// Get implements Receiver.
+func (NoShortcuts) Get([]byte) bool { return false }

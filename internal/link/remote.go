@@ -7,8 +7,8 @@ import (
 	"github.com/verbline/verbline/internal/wait"
 )
 
-// A FileCarrier is a link to a process on this host, which can pass it a file.
-// Its methods need no guard.
+// A FileCarrier passes files to a peer on this host.
+// Its methods need no lock.
 type FileCarrier interface {
 	// SendFile passes a copy of f. At most one may be waiting at the peer.
 	SendFile(f *os.File) error
@@ -17,17 +17,17 @@ type FileCarrier interface {
 	ReceiveFile() (*os.File, error)
 }
 
-// MaxNote is the most bytes in a note.
-const MaxNote = 64
+// MaxControl is the most bytes in a control message.
+const MaxControl = 64
 
-// A Fabric is a link whose device reaches the peer's memory. Its methods need
-// no guard, are safe for concurrent use, and fail once the link has closed.
+// A Fabric reaches the peer's memory through a link's device. Its methods need
+// no lock, are safe for concurrent use, and fail once the link has closed.
 type Fabric interface {
-	// SendNote sends up to MaxNote bytes beside the stream. Notes are reliable
-	// and ordered, and a stream that nobody reads does not hold them up.
-	SendNote(ctx context.Context, note []byte) error
-	// ReceiveNote waits for the next note and copies it to into.
-	ReceiveNote(ctx context.Context, into *[MaxNote]byte) (int, error)
+	// SendControl sends up to MaxControl bytes beside the stream. Control messages
+	// are reliable and ordered, and a stream that nobody reads does not hold them up.
+	SendControl(ctx context.Context, message []byte) error
+	// ReceiveControl waits for the next control message and copies it to into.
+	ReceiveControl(ctx context.Context, into *[MaxControl]byte) (int, error)
 
 	// Domain returns the link's device. Links on one opening of a device
 	// return equal values.
@@ -35,7 +35,7 @@ type Fabric interface {
 	// Start queues an operation, and never blocks. Operations start in order,
 	// as the device has room; the caller bounds how many are outstanding.
 	// Unless Start fails, op.Done is called exactly once, within a bounded
-	// time of the link's failure or Close at the latest. Until then the link
+	// time of the link's failure or Reset at the latest. Until then the link
 	// owns op and its local memory.
 	Start(op *Operation) error
 

@@ -16,8 +16,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A Mesh is one process's view of the segment. Peers are numbered from 0, and
@@ -125,7 +125,7 @@ func (p *peer) corrupt(what string) *PeerError {
 }
 
 // enter takes a guard. The caller unlocks it unless there is an error.
-func (m *Mesh) enter(ctx context.Context, guard *link.Guard) error {
+func (m *Mesh) enter(ctx context.Context, guard *wait.Mutex) error {
 	if !guard.TryLock() && !guard.LockUnless(ctx.Done()) {
 		return ctx.Err()
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"sync/atomic"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -17,7 +16,7 @@ import (
 // them sees the other. Peers never clear the word: one that stopped between
 // clearing and ringing would swallow the wake-ups of all the rest.
 type sleeper struct {
-	guard  link.Guard
+	guard  wait.Mutex
 	spin   wait.Waiter
 	word   *atomic.Uint64
 	naps   uint64

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -13,7 +14,7 @@ func (l *Listener) requested(event verbs.CMEvent) {
 	e := l.engine
 	peer, err := parseGreeting(event.Params.Private)
 	if err != nil {
-		l.refuse(event.ID, refusedGreeting, &link.Unavailable{Reason: link.Incompatible, Err: err})
+		l.refuse(event.ID, refusedGreeting, &report.Unavailable{Reason: report.Incompatible, Err: err})
 		return
 	}
 	l.mu.Lock()
@@ -22,7 +23,7 @@ func (l *Listener) requested(event verbs.CMEvent) {
 		l.mu.Unlock()
 		if full {
 			l.refuse(event.ID, refusedBacklog,
-				unavailable(link.Refused, "%d connections wait for Accept, which is the most; call it sooner", e.backlog))
+				unavailable(report.Refused, "%d connections wait for Accept, which is the most; call it sooner", e.backlog))
 		} else {
 			e.turnAway(event.ID, refusedOther)
 		}
@@ -81,22 +82,22 @@ func (c *conn) accept(theirs verbs.ConnParams, peer greeting) error {
 	return nil
 }
 
-func refusalFor(reason link.Reason) refusal {
+func refusalFor(reason report.Reason) refusal {
 	switch reason {
-	case link.Incompatible:
+	case report.Incompatible:
 		return refusedGreeting
-	case link.Quota:
+	case report.Quota:
 		return refusedQuota
-	case link.Memlock:
+	case report.Memlock:
 		return refusedMemlock
-	case link.Resources:
+	case report.Resources:
 		return refusedResources
 	}
 	return refusedOther
 }
 
 func (l *Listener) refuse(id verbs.ID, why refusal, err error) {
-	event := link.Event{Kind: link.EventRefused, Err: err}
+	event := report.Event{Kind: report.EventRefused, Err: err}
 	if route, err := id.Route(); err == nil {
 		event.Device, event.Port, event.Addr = route.Device, route.Port, unmap(route.Remote).String()
 	}
@@ -166,7 +167,7 @@ func (l *Listener) abandon(c *conn, orderly bool) {
 	delete(l.pending, c)
 	l.mu.Unlock()
 	if !orderly {
-		l.engine.report(c.event(link.EventRefused, classify(c.err)))
+		l.engine.report(c.event(report.EventRefused, classify(c.err)))
 	}
 }
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -19,7 +19,7 @@ const censusLife = 2 * time.Second
 type census struct {
 	number  uint64
 	devices []verbs.DeviceInfo // never empty without err
-	err     *link.Unavailable
+	err     *report.Unavailable
 	expires time.Time
 }
 
@@ -65,7 +65,7 @@ func (c census) hasIWARP() bool {
 
 // admits says why addr, of either end, cannot be used, if that is plain without
 // asking the connection manager.
-func (c census) admits(addr netip.Addr) *link.Unavailable {
+func (c census) admits(addr netip.Addr) *report.Unavailable {
 	switch {
 	case c.err != nil:
 		return c.err
@@ -77,7 +77,7 @@ func (c census) admits(addr netip.Addr) *link.Unavailable {
 	return nil
 }
 
-var errLoopback = unavailable(link.NoRoute,
+var errLoopback = unavailable(report.NoRoute,
 	"no RDMA route: the loopback interface has no RDMA device; use the address of an interface that has one")
 
 func (e *Engine) lookUp(name string) (verbs.DeviceInfo, error) {
@@ -90,7 +90,7 @@ func (e *Engine) lookUp(name string) (verbs.DeviceInfo, error) {
 			return info, nil
 		}
 	}
-	return verbs.DeviceInfo{}, unavailable(link.NoDevice,
+	return verbs.DeviceInfo{}, unavailable(report.NoDevice,
 		"the route leads to RDMA device %q, which this process cannot use; run verbline doctor", name)
 }
 
@@ -136,7 +136,7 @@ func (e *Engine) openAll() error {
 		at := addressOf(info)
 		if !at.IsValid() && !info.UserSpace && info.Transport != verbs.InfiniBand {
 			// Without a sentinel, holding it open could block its removal.
-			errs = append(errs, unavailable(link.NoRoute, "%s is not watched until its interface has an IP address", info.Name))
+			errs = append(errs, unavailable(report.NoRoute, "%s is not watched until its interface has an IP address", info.Name))
 			continue
 		}
 		if d, err := e.acquire(info.Name, at); err != nil {

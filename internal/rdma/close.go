@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -17,42 +18,35 @@ const (
 )
 
 // Close implements link.Link.
-func (c *conn) Close() error {
+func (c *conn) Close() {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.tx.ending, c.tx.closing = true, true
 	c.tx.release()
 	c.notes.wake()
 	c.transmit()
-	c.mu.Unlock()
+}
 
-	linger := time.NewTimer(c.engine.config.Linger)
-	defer linger.Stop()
-	why := faultClosed
-	c.slot.Park()
-	select {
-	case <-c.parted:
-	case <-c.stopping:
-	case <-linger.C:
-		why = lingerFault(c.engine.config.Linger)
-	}
-	c.slot.Unpark()
-	c.fail(why)
-	<-c.done
-
+// Delivery implements link.Link.
+func (c *conn) Delivery() link.Delivery {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	tx := &c.tx
-	if tx.closeAcknowledged || c.rx.closed || max(tx.delivered, tx.consumed) == tx.committed {
-		return nil
+	c.bells[link.Send].seen()
+	d := link.Delivery{Done: tx.closeAcknowledged || c.err != nil}
+	if !tx.closeAcknowledged && !c.rx.closed {
+		d.Pending = int(tx.committed - max(tx.delivered, tx.consumed))
 	}
-	return c.err
+	if d.Pending > 0 {
+		d.Err = c.err
+	}
+	return d
 }
 
-// Reset ends a link that no user has had. Its peer sees ECONNRESET.
+// Reset implements link.Link.
 func (c *conn) Reset() {
 	c.fail(faultClosed)
 	<-c.done
-	c.Free()
 }
 
 // Free implements link.Link.
@@ -134,7 +128,7 @@ func (c *conn) teardown() {
 			c.listener.abandon(c, orderly)
 		}
 	} else if !orderly {
-		e.report(c.event(link.EventConnFailed, c.err))
+		e.report(c.event(report.EventConnFailed, c.err))
 	}
 }
 

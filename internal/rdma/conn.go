@@ -14,6 +14,8 @@ import (
 
 // A conn is one end of a connection: a link.Link and a link.Fabric.
 type conn struct {
+	link.NoShortcuts
+
 	engine   *Engine
 	tenant   *quota.Group
 	listener *Listener          // nil for the dialer
@@ -26,10 +28,8 @@ type conn struct {
 	chores   sync.WaitGroup
 	stopping chan struct{} // closed when fault is set
 	drained  chan struct{} // has a token when the completion queue holds no more for it
-	parted   chan struct{} // has a token when the peer has the closing frame
 	done     chan struct{} // closed when the device holds nothing of it
 
-	guards  [2]link.Guard
 	bells   [2]bell
 	waiters [2]wait.Waiter
 
@@ -105,14 +105,13 @@ type receiver struct {
 	ended, closed bool // by the peer
 }
 
-// Device names the device that carries the link.
-func (c *conn) Device() string { return c.route.Device }
+// Bind implements link.Link.
+func (c *conn) Bind(link.Owner) {}
 
-// Identity implements link.Link.
-func (c *conn) Identity() uint64 { return c.peer.identity }
-
-// Guard implements link.Link.
-func (c *conn) Guard(d link.Direction) *link.Guard { return &c.guards[d] }
+// Info implements link.Link.
+func (c *conn) Info() link.Info {
+	return link.Info{Device: c.route.Device, Identity: c.peer.identity, Fabric: c}
+}
 
 // Reserve implements link.Link.
 func (c *conn) Reserve(want int) ([]byte, error) {

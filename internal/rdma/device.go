@@ -13,6 +13,7 @@ import (
 
 	"github.com/verbline/verbline/internal/cqpool"
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/watch"
 	"github.com/verbline/verbline/quota"
@@ -95,7 +96,7 @@ func (e *Engine) acquire(name string, at netip.Addr) (*device, error) {
 		<-d.freed
 		return nil, err
 	}
-	e.report(link.Event{Kind: link.EventDeviceUp, Device: name})
+	e.report(report.Event{Kind: report.EventDeviceUp, Device: name})
 	return d, nil
 }
 
@@ -125,7 +126,7 @@ func (d *device) open(at netip.Addr) (err error) {
 	d.handle, d.limits = handle, handle.Limits()
 	d.maxMessage = int(min(max(d.limits.MaxMessage, frameSize), maxWindow))
 	if l := d.limits; l.MaxQPRequests < minDepth || l.InitiatorDepth < 1 || l.ResponderResources < 1 {
-		return unavailable(link.Unsupported, "%s lacks RDMA READ, or queues of %d requests", d.name, minDepth)
+		return unavailable(report.Unsupported, "%s lacks RDMA READ, or queues of %d requests", d.name, minDepth)
 	}
 	if d.charges[1], err = node.Charge(d.name, quota.PD, 1); err != nil {
 		return err
@@ -171,7 +172,7 @@ func (d *device) publish() error {
 }
 
 func (d *device) goneError() error {
-	return unavailable(link.NoDevice, "%s has just gone: %w", d.name, syscall.ENODEV)
+	return unavailable(report.NoDevice, "%s has just gone: %w", d.name, syscall.ENODEV)
 }
 
 // port returns the state of a port. Asking is slow, so the answer for an active
@@ -253,7 +254,7 @@ func (d *device) lose(why *fault) {
 	e.mu.Unlock()
 
 	if listed && why != faultClosed {
-		e.report(link.Event{Kind: link.EventDeviceDown, Device: d.name, Detail: why.what})
+		e.report(report.Event{Kind: report.EventDeviceDown, Device: d.name, Detail: why.what})
 	}
 	for _, c := range conns {
 		c.fail(why)

@@ -7,85 +7,85 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
 )
 
-func unavailable(reason link.Reason, format string, args ...any) *link.Unavailable {
-	return &link.Unavailable{Reason: reason, Err: fmt.Errorf(format, args...)}
+func unavailable(reason report.Reason, format string, args ...any) *report.Unavailable {
+	return &report.Unavailable{Reason: reason, Err: fmt.Errorf(format, args...)}
 }
 
 var reasons = []struct {
 	err    error
-	reason link.Reason
+	reason report.Reason
 }{
-	{verbs.ErrNoLibrary, link.NoLibrary},
-	{verbs.ErrNoProvider, link.NoProvider},
-	{verbs.ErrNoDevice, link.NoDevice},
-	{verbs.ErrNoPermission, link.NoPermission},
-	{errors.ErrUnsupported, link.Unsupported},
-	{syscall.EADDRINUSE, link.InUse},
-	{syscall.ENODEV, link.NoDevice},
-	{syscall.EACCES, link.NoPermission},
-	{syscall.EPERM, link.NoPermission},
-	{syscall.EAGAIN, link.Quota},
-	{syscall.ENOMEM, link.Resources},
-	{syscall.EMFILE, link.Resources},
-	{syscall.ENFILE, link.Resources},
-	{syscall.ENOSPC, link.Resources},
+	{verbs.ErrNoLibrary, report.NoLibrary},
+	{verbs.ErrNoProvider, report.NoProvider},
+	{verbs.ErrNoDevice, report.NoDevice},
+	{verbs.ErrNoPermission, report.NoPermission},
+	{errors.ErrUnsupported, report.Unsupported},
+	{syscall.EADDRINUSE, report.InUse},
+	{syscall.ENODEV, report.NoDevice},
+	{syscall.EACCES, report.NoPermission},
+	{syscall.EPERM, report.NoPermission},
+	{syscall.EAGAIN, report.Quota},
+	{syscall.ENOMEM, report.Resources},
+	{syscall.EMFILE, report.Resources},
+	{syscall.ENFILE, report.Resources},
+	{syscall.ENOSPC, report.Resources},
 }
 
 // classify gives an error of set-up its reason.
-func classify(err error) *link.Unavailable {
-	if u, ok := errors.AsType[*link.Unavailable](err); ok {
-		return &link.Unavailable{Reason: u.Reason, Err: err}
+func classify(err error) *report.Unavailable {
+	if u, ok := errors.AsType[*report.Unavailable](err); ok {
+		return &report.Unavailable{Reason: u.Reason, Err: err}
 	}
 	if _, ok := errors.AsType[*quota.LimitError](err); ok {
-		return &link.Unavailable{Reason: link.Quota, Err: err}
+		return &report.Unavailable{Reason: report.Quota, Err: err}
 	}
 	for _, r := range reasons {
 		if errors.Is(err, r.err) {
-			return &link.Unavailable{Reason: r.reason, Err: err}
+			return &report.Unavailable{Reason: r.reason, Err: err}
 		}
 	}
-	return &link.Unavailable{Reason: link.Failed, Err: err}
+	return &report.Unavailable{Reason: report.Failed, Err: err}
 }
 
 // explainRejection says why the other host did not take a request.
-func explainRejection(event *verbs.CMEvent) *link.Unavailable {
+func explainRejection(event *verbs.CMEvent) *report.Unavailable {
 	if event.Type != verbs.Rejected {
 		if event.Type == verbs.Unreachable || event.Status == -int(syscall.ETIMEDOUT) {
 			return errUnanswered
 		}
-		return unavailable(link.Failed, "the handshake broke off with status %d: %w", event.Status, syscall.ECONNRESET)
+		return unavailable(report.Failed, "the handshake broke off with status %d: %w", event.Status, syscall.ECONNRESET)
 	}
 	why, err := parseRefusal(event.Params.Private)
 	switch {
 	case err == nil && why == refusedGreeting:
-		return unavailable(link.Incompatible, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
+		return unavailable(report.Incompatible, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
 	case err == nil:
-		return unavailable(link.Refused, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
+		return unavailable(report.Refused, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectNoListener || event.Status == -int(syscall.ECONNREFUSED):
-		return unavailable(link.NoListener, "nobody listens there over RDMA: %w", syscall.ECONNREFUSED)
+		return unavailable(report.NoListener, "nobody listens there over RDMA: %w", syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectBadMTU:
-		return unavailable(link.Incompatible,
+		return unavailable(report.Incompatible,
 			"the peer's port has a smaller MTU; give both interfaces the same one: %w", syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectApplication:
-		return unavailable(link.Incompatible,
+		return unavailable(report.Incompatible,
 			"the listener refused, and is closing or does not speak Verbline's protocol: %w", syscall.ECONNREFUSED)
 	}
-	return unavailable(link.Refused, "the peer's connection manager refused with reason %d: %w",
+	return unavailable(report.Refused, "the peer's connection manager refused with reason %d: %w",
 		event.Status, syscall.ECONNREFUSED)
 }
 
-var errUnanswered = unavailable(link.Timeout,
+var errUnanswered = unavailable(report.Timeout,
 	"no answer over RDMA; check that the peer has an RDMA device on that address and that the fabric passes its traffic: %w",
 	syscall.ETIMEDOUT)
 
 // explainRoute says why the connection manager found no way from local, which
 // may be the zero value, to remote. err is all that it said itself.
-func (e *Engine) explainRoute(local, remote netip.Addr, err error) *link.Unavailable {
+func (e *Engine) explainRoute(local, remote netip.Addr, err error) *report.Unavailable {
 	c := e.takeCensus(true)
 	if c.err != nil {
 		return c.err
@@ -105,12 +105,12 @@ func (e *Engine) explainRoute(local, remote netip.Addr, err error) *link.Unavail
 		}
 	}
 	if errors.Is(err, syscall.ETIMEDOUT) {
-		return unavailable(link.Timeout, "no answer while resolving the address; check the peer and the cable: %w", err)
+		return unavailable(report.Timeout, "no answer while resolving the address; check the peer and the cable: %w", err)
 	}
-	return unavailable(link.NoRoute, "no RDMA route; check the address, and the routes with ip route get: %w", err)
+	return unavailable(report.NoRoute, "no RDMA route; check the address, and the routes with ip route get: %w", err)
 }
 
-func explainInterface(devices []verbs.DeviceInfo, nic string, err error) *link.Unavailable {
+func explainInterface(devices []verbs.DeviceInfo, nic string, err error) *report.Unavailable {
 	for _, info := range devices {
 		for _, port := range info.Ports {
 			if port.Interface != nic {
@@ -122,12 +122,12 @@ func explainInterface(devices []verbs.DeviceInfo, nic string, err error) *link.U
 			return nil
 		}
 	}
-	return unavailable(link.NoRoute,
+	return unavailable(report.NoRoute,
 		"no RDMA route: the address is reached through %s, which has no RDMA device; use an address on the fabric: %w", nic, err)
 }
 
-func portDown(device string, port uint8) *link.Unavailable {
-	return unavailable(link.PortDown, "%s port %d is down; check its cable and its switch: %w", device, port, syscall.ENETDOWN)
+func portDown(device string, port uint8) *report.Unavailable {
+	return unavailable(report.PortDown, "%s port %d is down; check its cable and its switch: %w", device, port, syscall.ENETDOWN)
 }
 
 // sourceFor asks the routing table which address reaches remote. Connecting a

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
 )
@@ -16,7 +17,7 @@ import (
 const resolveTimeout = 5 * time.Second
 
 // Dial connects to remote, from local unless that is the zero value. tenant, or
-// if it is nil the Node, pays for the connection. Errors are *link.Unavailable.
+// if it is nil the Node, pays for the connection. Errors are *report.Unavailable.
 //
 // A patience above 0 says that the caller has another path. It bounds the wait
 // for the peer, and a peer or cause that failed lately fails again at once.
@@ -160,10 +161,10 @@ func (d *dialer) step(request func() error) (event verbs.CMEvent, err error) {
 func (d *dialer) establish(own greeting, terms verbs.ConnParams, answer verbs.CMEvent) error {
 	peer, err := parseGreeting(answer.Params.Private)
 	if err != nil {
-		return &link.Unavailable{Reason: link.Incompatible, Err: err}
+		return &report.Unavailable{Reason: report.Incompatible, Err: err}
 	}
 	if peer.version > own.version || peer.features&^own.features != 0 || peer.identity != own.identity {
-		return unavailable(link.Incompatible, "the listener answered with terms that were not offered (version %d, features %#x)",
+		return unavailable(report.Incompatible, "the listener answered with terms that were not offered (version %d, features %#x)",
 			peer.version, peer.features)
 	}
 	if err := d.agree(&terms, answer.Params, peer); err != nil {
@@ -194,13 +195,13 @@ func (d *dialer) commit() error {
 	return nil
 }
 
-func (d *dialer) explain(err error) *link.Unavailable {
+func (d *dialer) explain(err error) *report.Unavailable {
 	d.mu.Lock()
 	f := d.fault
 	d.mu.Unlock()
 	switch {
 	case d.ctx.Err() != nil:
-		return &link.Unavailable{Reason: link.Timeout, Err: d.ctx.Err()}
+		return &report.Unavailable{Reason: report.Timeout, Err: d.ctx.Err()}
 	case errors.Is(err, errEngineClosed):
 		return errEngineClosed
 	case f == nil && d.resolving && errors.Is(err, errUnanswered):
@@ -214,7 +215,7 @@ func (d *dialer) explain(err error) *link.Unavailable {
 	case f.event != nil:
 		return explainRejection(f.event)
 	case errors.Is(f.match, syscall.ENETDOWN):
-		return unavailable(link.NoDevice, "%s: %w", f.what, f.match)
+		return unavailable(report.NoDevice, "%s: %w", f.what, f.match)
 	}
-	return unavailable(link.Failed, "%s: %w", f.what, f.match)
+	return unavailable(report.Failed, "%s: %w", f.what, f.match)
 }

@@ -13,7 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
@@ -98,10 +98,10 @@ func TestBacklogIsBounded(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		w.server.backlog = 100
 		ends, errs := storm(t, w.client.node, w.listener.Addr(), 500)
-		if len(ends) != 100 || w.server.driver.Live().QPs != 100 || len(w.server.events(link.EventRefused)) != 400 {
+		if len(ends) != 100 || w.server.driver.Live().QPs != 100 || len(w.server.events(report.EventRefused)) != 400 {
 			t.Fatalf("%d dials succeed, on %d queue pairs", len(ends), w.server.driver.Live().QPs)
 		}
-		wantReason(t, errs[0], link.Refused, "backlog")
+		wantReason(t, errs[0], report.Refused, "backlog")
 		accept(t, w.listener)
 		pass(0)
 		w.client.dial(t, w.listener.Addr())
@@ -112,7 +112,7 @@ func TestBacklogIsBounded(t *testing.T) {
 			t.Errorf("the closed listener keeps %+v", live)
 		}
 		pass(0)
-		if n := len(w.client.events(link.EventConnFailed)); n != 100 {
+		if n := len(w.client.events(report.EventConnFailed)); n != 100 {
 			t.Errorf("%d of the 100 that nobody took are reset", n)
 		}
 	})
@@ -127,12 +127,12 @@ func TestFailedDialsLeakNothing(t *testing.T) {
 		client, server := w.client.driver.Live(), w.server.driver.Live()
 
 		_, errs := storm(t, w.client.node, netip.AddrPortFrom(w.server.addr, 1), 1000)
-		wantReason(t, errs[999], link.NoListener)
+		wantReason(t, errs[999], report.NoListener)
 		wantError(t, errs[0], syscall.ECONNREFUSED)
 		_, errs = storm(t, w.client.node, silent, 100)
-		wantReason(t, errs[99], link.Timeout)
+		wantReason(t, errs[99], report.Timeout)
 		_, errs = storm(t, w.client.node, netip.MustParseAddrPort("192.0.2.98:1"), 100)
-		wantReason(t, errs[99], link.NoRoute)
+		wantReason(t, errs[99], report.NoRoute)
 		for i := range 1000 { // cancelled before the listener's answer has come
 			ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i)*2*time.Microsecond)
 			_, _, err := w.client.Dial(ctx, netip.AddrPort{}, w.listener.Addr(), nil, 0)
@@ -164,8 +164,8 @@ func TestUncommittedDialerIsDropped(t *testing.T) {
 			t.Error("a link is surfaced before its first frame")
 		case <-time.After(peerTimeout + time.Second):
 		}
-		if live := w.server.driver.Live(); live.QPs != 0 || len(w.server.events(link.EventRefused)) != 1 {
-			t.Errorf("left are %+v, with events %v", live, w.server.events(link.EventRefused))
+		if live := w.server.driver.Live(); live.QPs != 0 || len(w.server.events(report.EventRefused)) != 1 {
+			t.Errorf("left are %+v, with events %v", live, w.server.events(report.EventRefused))
 		}
 	})
 }
@@ -180,7 +180,7 @@ func TestPatience(t *testing.T) {
 		w.network.Blackhole(w.server.addr, true)
 		for _, want := range []time.Duration{time.Second, 0} {
 			took, err := dial(time.Second)
-			if wantReason(t, err, link.Timeout); took != want {
+			if wantReason(t, err, report.Timeout); took != want {
 				t.Errorf("the dial failed after %v, want %v", took, want)
 			}
 		}
@@ -198,7 +198,7 @@ func TestPatience(t *testing.T) {
 		pass(0)
 		w.network.Blackhole(w.server.addr, false)
 		w.pair()
-		wantReason(t, unlucky(), link.Timeout)
+		wantReason(t, unlucky(), report.Timeout)
 		_, err = dial(time.Second)
 		check(t, err)
 	})
@@ -215,9 +215,9 @@ func TestEveryAllocationMayFail(t *testing.T) {
 				if err == nil {
 					exchange(t, a, accept(t, w.listener))
 				} else if side == "dialer" {
-					wantReason(t, err, link.Resources)
+					wantReason(t, err, report.Resources)
 				} else {
-					wantReason(t, err, link.Refused, "out of memory")
+					wantReason(t, err, report.Refused, "out of memory")
 				}
 				a, b := w.pair()
 				exchange(t, a, b)
@@ -233,10 +233,10 @@ func TestQuota(t *testing.T) {
 				check(t, h.quota.SetLimits("soft0 "+limit+"=0"))
 				_, err := w.client.tryDial(t, w.listener.Addr(), nil, time.Second)
 				if pass(0); h == w.server {
-					wantReason(t, err, link.Refused, "resource limit")
-					err = h.events(link.EventRefused)[0].Err
+					wantReason(t, err, report.Refused, "resource limit")
+					err = h.events(report.EventRefused)[0].Err
 				}
-				wantReason(t, err, link.Quota)
+				wantReason(t, err, report.Quota)
 				if refusal, ok := errors.AsType[*quota.LimitError](err); !ok || refusal.Resource.String() != limit {
 					t.Errorf("got %v, want the limit on %s", err, limit)
 				}
@@ -257,7 +257,7 @@ func TestTenantsPayForTheirConnections(t *testing.T) {
 		check(t, err)
 		b := accept(t, w.listener)
 		_, err = w.client.tryDial(t, w.listener.Addr(), tenant, 0)
-		wantReason(t, err, link.Quota, "tenant")
+		wantReason(t, err, report.Quota, "tenant")
 		w.pair()
 		grow(t, a, b, firstWindow)
 		pass(0)
@@ -278,7 +278,7 @@ func TestListenerWaitsForItsPort(t *testing.T) {
 		second := w.server.Listen(w.listener.Addr(), false, nil)
 		defer second.Close()
 		pass(time.Minute)
-		wantReason(t, second.Live(), link.InUse)
+		wantReason(t, second.Live(), report.InUse)
 		if n := w.server.driver.Live().Devices; n != 0 {
 			t.Errorf("listening opened %d devices", n)
 		}
@@ -299,7 +299,7 @@ func TestMTUsDiffer(t *testing.T) {
 	})
 	simulate(t, options{server: small}, func(t *testing.T, w *world) {
 		_, err := w.client.tryDial(t, w.listener.Addr(), nil, 0)
-		wantReason(t, err, link.Incompatible, "MTU")
+		wantReason(t, err, report.Incompatible, "MTU")
 	})
 }
 
@@ -318,9 +318,9 @@ func (s *stub) Devices() ([]verbs.DeviceInfo, error) {
 
 func TestHostWithoutRDMA(t *testing.T) {
 	addr := netip.MustParseAddrPort("192.0.2.1:9000")
-	for missing, reason := range map[error]link.Reason{
-		verbs.ErrNoLibrary: link.NoLibrary, verbs.ErrNoProvider: link.NoProvider,
-		verbs.ErrNoDevice: link.NoDevice, verbs.ErrNoPermission: link.NoPermission,
+	for missing, reason := range map[error]report.Reason{
+		verbs.ErrNoLibrary: report.NoLibrary, verbs.ErrNoProvider: report.NoProvider,
+		verbs.ErrNoDevice: report.NoDevice, verbs.ErrNoPermission: report.NoPermission,
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			driver := &stub{err: fmt.Errorf("%w: the remedy", missing)}
@@ -348,10 +348,10 @@ func TestLoopbackNeverReachesTheKernel(t *testing.T) {
 	for _, text := range []string{"127.0.0.1:9000", "127.9.9.9:0", "[::1]:9000", "[::ffff:127.0.0.1]:9000"} {
 		addr := netip.MustParseAddrPort(text)
 		l := n.Listen(addr, false, nil)
-		wantReason(t, l.Live(), link.NoRoute, "loopback")
+		wantReason(t, l.Live(), report.NoRoute, "loopback")
 		l.Close()
 		_, err := n.tryDial(t, addr, nil, 0)
-		wantReason(t, err, link.NoRoute, "loopback")
+		wantReason(t, err, report.NoRoute, "loopback")
 	}
 }
 
@@ -359,8 +359,8 @@ func TestRouteIsExplainedByItsInterface(t *testing.T) {
 	devices := []verbs.DeviceInfo{{Name: "mlx5_0", Ports: []verbs.Port{
 		{Number: 1, Interface: "ib0", Active: true}, {Number: 2, Interface: "ib1"},
 	}}}
-	wantReason(t, explainInterface(devices, "flannel.1", syscall.ENODEV), link.NoRoute, "flannel.1")
-	wantReason(t, explainInterface(devices, "ib1", syscall.ENODEV), link.PortDown, "mlx5_0 port 2")
+	wantReason(t, explainInterface(devices, "flannel.1", syscall.ENODEV), report.NoRoute, "flannel.1")
+	wantReason(t, explainInterface(devices, "ib1", syscall.ENODEV), report.PortDown, "mlx5_0 port 2")
 	if err := explainInterface(devices, "ib0", syscall.ENODEV); err != nil {
 		t.Errorf("a healthy port is blamed: %v", err)
 	}

@@ -18,7 +18,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/watch"
 	"github.com/verbline/verbline/quota"
@@ -28,7 +28,7 @@ import (
 // holds a thread there.
 const controlCalls = 4
 
-var errEngineClosed = unavailable(link.Failed, "the node is closed: %w", net.ErrClosed)
+var errEngineClosed = unavailable(report.Failed, "the node is closed: %w", net.ErrClosed)
 
 // Config is an Engine's settings. The caller fills in every field.
 type Config struct {
@@ -41,11 +41,9 @@ type Config struct {
 	AckTimeout time.Duration
 	// PeerTimeout is how long a peer may be silent.
 	PeerTimeout time.Duration
-	// Linger bounds how long Close waits for the peer to have everything.
-	Linger time.Duration
 	// Quota is the Node's group. It pays for what connections share.
 	Quota  *quota.Group
-	Report link.Reporter
+	Report report.Reporter
 }
 
 // An Engine makes connections on the devices of one driver.
@@ -139,7 +137,7 @@ func (e *Engine) control(work func()) {
 	work()
 }
 
-func (e *Engine) report(event link.Event) {
+func (e *Engine) report(event report.Event) {
 	if e.config.Report != nil {
 		e.config.Report(event)
 	}

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -25,7 +25,7 @@ func (d *device) nextEvent() (more bool) {
 
 func (d *device) handleEvent(event verbs.AsyncEvent) {
 	e := d.engine
-	news := link.Event{Kind: link.EventFabric, Device: d.name, Port: event.Port, Detail: event.Type.String()}
+	news := report.Event{Kind: report.EventFabric, Device: d.name, Port: event.Port, Detail: event.Type.String()}
 	switch event.Type {
 	case verbs.DeviceFatal:
 		d.lose(deviceFault("the device failed (DEVICE_FATAL)"))
@@ -43,9 +43,9 @@ func (d *device) handleEvent(event verbs.AsyncEvent) {
 		}
 	case verbs.PortError:
 		// Connections ride it out, on retransmission and the peer timeout.
-		news.Kind = link.EventPortDown
+		news.Kind = report.EventPortDown
 	case verbs.PortActive:
-		news.Kind = link.EventPortUp
+		news.Kind = report.EventPortUp
 		e.forgetFailures()
 	case verbs.GIDChange, verbs.LIDChange, verbs.PKeyChange, verbs.SMChange, verbs.ClientReregister:
 		e.forgetFailures() // the next dial resolves its route afresh
@@ -70,7 +70,7 @@ func (d *device) owners(qp uint32) (conns []*conn) {
 func (e *Engine) nextCMEvent(cm verbs.CM) (more bool) {
 	event, ok, err := cm.NextEvent()
 	if err != nil {
-		e.report(link.Event{Kind: link.EventFabric, Detail: "connection manager", Err: err})
+		e.report(report.Event{Kind: report.EventFabric, Detail: "connection manager", Err: err})
 	}
 	if err != nil || !ok {
 		return false
@@ -126,7 +126,7 @@ func (c *conn) handleCMEvent(event verbs.CMEvent) {
 }
 
 func (c *conn) reportCMEvent(t verbs.CMType) {
-	news := c.event(link.EventFabric, nil)
+	news := c.event(report.EventFabric, nil)
 	news.Detail = cmEventName(t)
 	c.engine.report(news)
 }
@@ -136,11 +136,11 @@ func (l *Listener) handleCMEvent(event verbs.CMEvent) {
 	case verbs.ConnectRequest:
 		l.requested(event)
 	case verbs.DeviceRemoval:
-		l.unbound(event.ID, unavailable(link.NoDevice, "the listener's device was removed; it listens again once that is back"))
+		l.unbound(event.ID, unavailable(report.NoDevice, "the listener's device was removed; it listens again once that is back"))
 	case verbs.AddrChange:
-		l.unbound(event.ID, unavailable(link.NoRoute, "the listener's address moved to another device; it is following"))
+		l.unbound(event.ID, unavailable(report.NoRoute, "the listener's address moved to another device; it is following"))
 	default:
-		l.engine.report(link.Event{Kind: link.EventFabric, Addr: l.Addr().String(), Detail: cmEventName(event.Type)})
+		l.engine.report(report.Event{Kind: report.EventFabric, Addr: l.Addr().String(), Detail: cmEventName(event.Type)})
 	}
 }
 

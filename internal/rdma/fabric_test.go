@@ -139,12 +139,12 @@ func TestForbiddenAccessCostsOneConnection(t *testing.T) {
 }
 
 func TestCloseEndsOperationsAndTheirAccess(t *testing.T) {
-	simulate(t, options{tune: func(c *Config) { c.Linger = 50 * time.Millisecond }}, func(t *testing.T, w *world) {
+	simulate(t, options{tune: func(c *Config) { c.AckTimeout = time.Minute }}, func(t *testing.T, w *world) {
 		a, b := w.pair()
 		theirs, remote := register(t, b, 4096, link.PeerRead)
 		ours, local := register(t, a, 4096, link.Sink)
 		theirs[0] = 1
-		w.network.SetFaults(softroce.Faults{Delay: 500 * time.Millisecond})
+		w.network.SetFaults(softroce.Faults{Delay: 2 * linger})
 		w.client.driver.WithholdFlushes(true)
 		op := link.Operation{Verb: link.Read, Local: local, Remote: remote.Key(), Length: 4096}
 		var waits []func() error
@@ -155,7 +155,7 @@ func TestCloseEndsOperationsAndTheirAccess(t *testing.T) {
 		for _, wait := range append(waits, operate(a, op)) {
 			wantError(t, wait(), net.ErrClosed)
 		}
-		if pass(5 * time.Second); ours[0] != 0 {
+		if pass(10 * linger); ours[0] != 0 {
 			t.Error("a READ wrote to memory that had been given back")
 		}
 	})
@@ -201,43 +201,43 @@ func TestNotes(t *testing.T) {
 		const count = 200
 		sent := start(func() (err error) {
 			for i := 0; i < count && err == nil; i++ {
-				err = a.link.SendNote(ctx, pattern()[i:][:i%(link.MaxNote+1)])
+				err = a.link.SendControl(ctx, pattern()[i:][:i%(link.MaxControl+1)])
 			}
 			return err
 		})
 		pass(0)
 		check(t, read(b, pattern()[:baseWindow])) // nor do notes that nobody takes hold up the stream
 		write(t, a, pattern()[:baseWindow])
-		var note [link.MaxNote]byte
+		var note [link.MaxControl]byte
 		for i := range count {
-			n, err := b.link.ReceiveNote(ctx, &note)
-			if check(t, err); !bytes.Equal(note[:n], pattern()[i:][:i%(link.MaxNote+1)]) {
+			n, err := b.link.ReceiveControl(ctx, &note)
+			if check(t, err); !bytes.Equal(note[:n], pattern()[i:][:i%(link.MaxControl+1)]) {
 				t.Fatalf("note %d arrived changed", i)
 			}
 		}
 		check(t, sent())
-		wantError(t, a.link.SendNote(ctx, pattern()[:link.MaxNote+1]), nil, "exceeds")
+		wantError(t, a.link.SendControl(ctx, pattern()[:link.MaxControl+1]), nil, "exceeds")
 
 		brief, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
-		_, err := b.link.ReceiveNote(brief, &note)
+		_, err := b.link.ReceiveControl(brief, &note)
 		wantError(t, err, context.DeadlineExceeded)
 
 		receive := func(e end) func() error {
 			return start(func() error {
-				_, err := e.link.ReceiveNote(ctx, new([link.MaxNote]byte))
+				_, err := e.link.ReceiveControl(ctx, new([link.MaxControl]byte))
 				return err
 			})
 		}
 		first, second := receive(a), receive(a)
-		check(t, a.link.SendNote(ctx, []byte("last")))
+		check(t, a.link.SendControl(ctx, []byte("last")))
 		pass(0)
 		check(t, a.Close())
 		wantError(t, first(), net.ErrClosed)
 		wantError(t, second(), net.ErrClosed)
 		check(t, receive(b)())
 		wantError(t, receive(b)(), io.EOF)
-		wantError(t, b.link.SendNote(ctx, nil), syscall.EPIPE)
+		wantError(t, b.link.SendControl(ctx, nil), syscall.EPIPE)
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
@@ -42,7 +43,7 @@ func TestShortFlapLosesNothing(t *testing.T) {
 		pass(2 * time.Second)
 		w.server.driver.SetPort(true)
 		check(t, errors.Join(written(), rest()))
-		if down, up := w.server.events(link.EventPortDown), w.server.events(link.EventPortUp); len(down) != 1 || len(up) != 1 {
+		if down, up := w.server.events(report.EventPortDown), w.server.events(report.EventPortUp); len(down) != 1 || len(up) != 1 {
 			t.Errorf("the flap is reported as %v and %v", down, up)
 		}
 	})
@@ -56,13 +57,13 @@ func TestPortStateIsReadAfresh(t *testing.T) {
 		}
 		pass(0)
 		_, err := w.client.tryDial(t, w.listener.Addr(), nil, time.Second)
-		wantReason(t, err, link.PortDown, "soft0 port 1 is down")
+		wantReason(t, err, report.PortDown, "soft0 port 1 is down")
 		w.client.driver.SetPort(true)
 		pass(0)
 		_, err = w.client.tryDial(t, w.listener.Addr(), nil, time.Second)
 		check(t, err)
 		exchange(t, a, b)
-		if n := len(w.client.events(link.EventPortUp)); n != 51 {
+		if n := len(w.client.events(report.EventPortUp)); n != 51 {
 			t.Errorf("%d of 51 returns are reported", n)
 		}
 	})
@@ -146,10 +147,10 @@ func TestDeviceGoesAndReturns(t *testing.T) {
 				wildcard := w.server.listenOn(t, netip.MustParseAddrPort("0.0.0.0:9000"))
 				for round := 1; round <= 2; round++ {
 					loseDevice(t, w, remove)
-					wantReason(t, w.listener.Live(), link.NoDevice)
-					wantReason(t, wildcard.Live(), link.NoDevice)
+					wantReason(t, w.listener.Live(), report.NoDevice)
+					wantReason(t, wildcard.Live(), report.NoDevice)
 					_, err := w.server.tryDial(t, netip.AddrPortFrom(w.client.addr, 1), nil, 0)
-					wantReason(t, err, link.NoDevice)
+					wantReason(t, err, report.NoDevice)
 
 					pass(time.Minute)
 					w.server.driver.Restore()
@@ -159,7 +160,7 @@ func TestDeviceGoesAndReturns(t *testing.T) {
 						check(t, l.Live())
 						exchange(t, w.client.dial(t, netip.AddrPortFrom(w.server.addr, l.Addr().Port())), accept(t, l))
 					}
-					for _, kind := range []link.Kind{link.EventDeviceDown, link.EventListenerDown, link.EventListenerUp} {
+					for _, kind := range []report.Kind{report.EventDeviceDown, report.EventListenerDown, report.EventListenerUp} {
 						if n := len(w.server.events(kind)); n != round {
 							t.Errorf("%d %s events after %d removals", n, kind, round)
 						}
@@ -219,23 +220,23 @@ func TestIdleDeviceIsLetGo(t *testing.T) {
 
 func TestAsyncEvents(t *testing.T) {
 	type outcome struct {
-		kind           link.Kind
+		kind           report.Kind
 		named, sibling bool // whether these connections fail
 	}
 	outcomes := map[verbs.AsyncType]outcome{
-		verbs.CQError:         {link.EventFabric, true, true},
-		verbs.QPFatal:         {link.EventFabric, true, false},
-		verbs.QPRequestError:  {link.EventFabric, true, false},
-		verbs.QPAccessError:   {link.EventFabric, true, false},
-		verbs.DeviceFatal:     {link.EventDeviceDown, true, true},
-		verbs.PortActive:      {kind: link.EventPortUp},
-		verbs.PortError:       {kind: link.EventPortDown},
+		verbs.CQError:         {report.EventFabric, true, true},
+		verbs.QPFatal:         {report.EventFabric, true, false},
+		verbs.QPRequestError:  {report.EventFabric, true, false},
+		verbs.QPAccessError:   {report.EventFabric, true, false},
+		verbs.DeviceFatal:     {report.EventDeviceDown, true, true},
+		verbs.PortActive:      {kind: report.EventPortUp},
+		verbs.PortError:       {kind: report.EventPortDown},
 		verbs.CommEstablished: {},
 	}
 	for kind := range verbs.DeviceSpeedChange + 2 { // the last is unknown
 		want, special := outcomes[kind]
 		if !special {
-			want.kind = link.EventFabric
+			want.kind = report.EventFabric
 		}
 		t.Run(kind.String(), func(t *testing.T) {
 			simulate(t, options{}, func(t *testing.T, w *world) {
@@ -263,7 +264,7 @@ func TestAsyncEvents(t *testing.T) {
 					}
 				}
 				if got := w.server.events(want.kind); want.kind != "" && (len(got) == 0 || got[0].Device != "soft0") ||
-					want.kind == link.EventFabric && got[0].Detail != kind.String() {
+					want.kind == report.EventFabric && got[0].Detail != kind.String() {
 					t.Errorf("reported as %+v, want %s", got, want.kind)
 				}
 				e, f := w.pair()
@@ -280,11 +281,11 @@ func TestOtherCMEvents(t *testing.T) {
 			b.link.handleCMEvent(verbs.CMEvent{Type: kind})
 		}
 		exchange(t, a, b)
-		if got := w.server.events(link.EventFabric); len(got) != 3 || got[0].Detail != "ADDR_CHANGE" {
+		if got := w.server.events(report.EventFabric); len(got) != 3 || got[0].Detail != "ADDR_CHANGE" {
 			t.Errorf("reported as %+v", got)
 		}
 		w.listener.handleCMEvent(verbs.CMEvent{Type: verbs.AddrChange, ID: w.listener.id})
-		if pass(lastRetry); len(w.server.events(link.EventListenerUp)) != 1 {
+		if pass(lastRetry); len(w.server.events(report.EventListenerUp)) != 1 {
 			t.Error("the listener did not bind again")
 		}
 		c, d := w.pair()
@@ -296,7 +297,7 @@ func TestWatchFollowsDevices(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		h := w.client
 		h.driver.Remove()
-		wantReason(t, h.Watch(), link.NoDevice)
+		wantReason(t, h.Watch(), report.NoDevice)
 		for round := 1; round <= 2; round++ {
 			h.driver.Restore()
 			pass(3 * time.Second)
@@ -306,7 +307,7 @@ func TestWatchFollowsDevices(t *testing.T) {
 			h.driver.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal})
 			h.driver.Remove()
 			pass(3 * time.Second)
-			for _, kind := range []link.Kind{link.EventDeviceUp, link.EventPortDown, link.EventPortUp, link.EventDeviceDown} {
+			for _, kind := range []report.Kind{report.EventDeviceUp, report.EventPortDown, report.EventPortUp, report.EventDeviceDown} {
 				if n := len(h.events(kind)); n != round {
 					t.Errorf("%d %s events in round %d", n, kind, round)
 				}

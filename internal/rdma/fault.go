@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -54,15 +54,6 @@ func silenceFault(timeout time.Duration) *fault {
 	return &fault{
 		what:   fmt.Sprintf("the peer timed out: it answered no keepalive within %v", timeout),
 		remedy: "check its host, the cables and the switches, or raise VERBLINE_PEER_TIMEOUT",
-		match:  syscall.ETIMEDOUT,
-		final:  true,
-	}
-}
-
-func lingerFault(linger time.Duration) *fault {
-	return &fault{
-		what:   fmt.Sprintf("the peer did not acknowledge all that was written within %v of Close", linger),
-		remedy: "check the peer and the fabric, or raise VERBLINE_LINGER",
 		match:  syscall.ETIMEDOUT,
 		final:  true,
 	}
@@ -157,8 +148,8 @@ func (f *failure) Unwrap() error { return f.match }
 // Timeout is what net.OpError asks.
 func (f *failure) Timeout() bool { return errors.Is(f.match, syscall.ETIMEDOUT) }
 
-func (c *conn) event(kind link.Kind, err error) link.Event {
-	event := link.Event{Kind: kind, Device: c.route.Device, Port: c.route.Port, Err: err}
+func (c *conn) event(kind report.Kind, err error) report.Event {
+	event := report.Event{Kind: kind, Device: c.route.Device, Port: c.route.Port, Err: err}
 	if c.route.Remote.IsValid() {
 		event.Addr = c.route.Remote.String()
 	}

@@ -71,7 +71,7 @@ func parseFrame(b []byte) (header, []byte, error) {
 	case frameWritten:
 		valid = h.length > 0 && b[1] <= flagPartial
 	case frameNote:
-		want, valid = h.length, valid && h.length <= link.MaxNote
+		want, valid = h.length, valid && h.length <= link.MaxControl
 	case frameOffer:
 		want = offerSize
 	case frameAsk, frameSwitch:

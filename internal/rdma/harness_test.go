@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/internal/verbs"
@@ -36,7 +37,7 @@ type node struct {
 	quota *quota.Group
 
 	logMu sync.Mutex
-	log   []link.Event
+	log   []report.Event
 }
 
 // newNode returns a node whose quota must be back at zero when the test ends.
@@ -44,8 +45,8 @@ func newNode(t testing.TB, driver verbs.Driver, addr netip.Addr, tune ...func(*C
 	n := &node{addr: addr, quota: quota.NewRoot()}
 	config := Config{
 		Driver: driver, CQSize: 1024, RetryCount: 7, RNRRetryCount: 7, AckTimeout: 537 * time.Millisecond,
-		PeerTimeout: peerTimeout, Linger: linger, Quota: n.quota,
-		Report: func(event link.Event) {
+		PeerTimeout: peerTimeout, Quota: n.quota,
+		Report: func(event report.Event) {
 			n.logMu.Lock()
 			defer n.logMu.Unlock()
 			n.log = append(n.log, event)
@@ -66,10 +67,10 @@ func newNode(t testing.TB, driver verbs.Driver, addr netip.Addr, tune ...func(*C
 	return n
 }
 
-func (n *node) events(kind link.Kind) []link.Event {
+func (n *node) events(kind report.Kind) []report.Event {
 	n.logMu.Lock()
 	defer n.logMu.Unlock()
-	return slices.DeleteFunc(slices.Clone(n.log), func(e link.Event) bool { return e.Kind != kind })
+	return slices.DeleteFunc(slices.Clone(n.log), func(e report.Event) bool { return e.Kind != kind })
 }
 
 // stats returns the figures of the one device, or zeros while it is not open.
@@ -103,8 +104,10 @@ type end struct {
 }
 
 func newEnd(t testing.TB, l link.Link, addrs link.Addrs) end {
-	e := end{stream.New(l, stream.Info{
-		Network: "tcp", Local: net.TCPAddrFromAddrPort(addrs.Local), Remote: net.TCPAddrFromAddrPort(addrs.Remote),
+	// Tests that allow for an overloaded machine raise the peer timeout, and the linger with it.
+	linger := linger * max(1, l.(*conn).engine.config.PeerTimeout/peerTimeout)
+	e := end{stream.New(l, stream.Config{
+		Linger: linger, Network: "tcp", Local: net.TCPAddrFromAddrPort(addrs.Local), Remote: net.TCPAddrFromAddrPort(addrs.Remote),
 	}), l.(*conn)}
 	t.Cleanup(func() { _ = e.Close() })
 	return e
@@ -230,10 +233,10 @@ func wantError(t testing.TB, err, target error, words ...string) {
 	}
 }
 
-func wantReason(t testing.TB, err error, reason link.Reason, words ...string) {
+func wantReason(t testing.TB, err error, reason report.Reason, words ...string) {
 	t.Helper()
 	wantError(t, err, nil, words...)
-	if got := link.ReasonOf(err); got != reason {
+	if got := report.ReasonOf(err); got != reason {
 		t.Errorf("error %q has reason %s, want %s", err, got, reason)
 	}
 }

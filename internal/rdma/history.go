@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 const maxHistory = 4096
@@ -20,8 +20,8 @@ type historyKey struct {
 }
 
 type outcome struct {
-	err   *link.Unavailable // nil if the host answered
-	until time.Time         // when err expires, or the host answered
+	err   *report.Unavailable // nil if the host answered
+	until time.Time           // when err expires, or the host answered
 }
 
 func hostKey(local netip.Addr, remote netip.AddrPort) historyKey {
@@ -41,15 +41,15 @@ func (e *Engine) rememberAnswer(local netip.Addr, remote netip.AddrPort) {
 	e.history.add(hostKey(local, remote), outcome{until: time.Now()})
 }
 
-func (e *Engine) rememberFailure(local netip.Addr, remote netip.AddrPort, err *link.Unavailable, began time.Time) {
+func (e *Engine) rememberFailure(local netip.Addr, remote netip.AddrPort, err *report.Unavailable, began time.Time) {
 	key, life := hostKey(local, remote), censusLife
 	switch err.Reason {
-	case link.Timeout:
+	case report.Timeout:
 		life = 30 * time.Second // the dearest to find out
-	case link.NoRoute, link.PortDown, link.NoDevice, link.NoProvider, link.NoPermission:
-	case link.Incompatible:
+	case report.NoRoute, report.PortDown, report.NoDevice, report.NoProvider, report.NoPermission:
+	case report.Incompatible:
 		key.remote = remote
-	case link.NoListener:
+	case report.NoListener:
 		key.remote, life = remote, 250*time.Millisecond // a server may be starting
 	default:
 		return
@@ -62,7 +62,7 @@ func (e *Engine) rememberFailure(local netip.Addr, remote netip.AddrPort, err *l
 	}
 }
 
-func (e *Engine) recallFailure(local netip.Addr, remote netip.AddrPort) *link.Unavailable {
+func (e *Engine) recallFailure(local netip.Addr, remote netip.AddrPort) *report.Unavailable {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, key := range [...]historyKey{{local, remote}, hostKey(local, remote)} {

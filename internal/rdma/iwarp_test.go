@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -20,7 +21,7 @@ func TestUnansweredIWARPDialsStallNothing(t *testing.T) {
 			silent := netip.AddrFrom4([4]byte{192, 0, 2, 100 + i})
 			w.network.Blackhole(silent, true)
 			_, err := h.tryDial(t, netip.AddrPortFrom(silent, 1), nil, time.Second)
-			wantReason(t, err, link.Timeout)
+			wantReason(t, err, report.Timeout)
 		}
 		exchange(t, h.dial(t, w.listener.Addr()), accept(t, w.listener))
 	})
@@ -51,7 +52,7 @@ func TestIWARPRemedies(t *testing.T) {
 	simulate(t, o, func(t *testing.T, w *world) {
 		second := w.server.Listen(w.listener.Addr(), false, nil)
 		defer second.Close()
-		wantReason(t, second.Live(), link.InUse, "iwpmd", "VERBLINE_PATHS=rdma")
+		wantReason(t, second.Live(), report.InUse, "iwpmd", "VERBLINE_PATHS=rdma")
 
 		a, b := w.pair()
 		a.link.fail(faultClosed)

@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/guest"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
 )
@@ -32,7 +32,7 @@ func kernelNode(t *testing.T, tune ...func(*Config)) *node {
 func sinkRole(t *testing.T) guest.Command {
 	return guest.Role(t, "sink", func() {
 		n := kernelNode(t, func(c *Config) {
-			c.Report = func(event link.Event) { fmt.Printf("event %+v\n", event) } // shown if the test fails
+			c.Report = func(event report.Event) { fmt.Printf("event %+v\n", event) } // shown if the test fails
 		})
 		l := n.listen(t)
 		stop := make(chan struct{})
@@ -120,13 +120,13 @@ func TestKernelCable(t *testing.T) {
 	plug := guest.PullCable(t)
 	written := startWrite(c, data[1<<20:])
 	_, err := n.tryDial(t, addr, nil, time.Second)
-	wantReason(t, err, link.PortDown, "rxe0 port 1")
+	wantReason(t, err, report.PortDown, "rxe0 port 1")
 	time.Sleep(2 * time.Second) // the outage itself
 	plug()
 	check(t, written())
 	check(t, finishSum(c, data))
-	guest.Eventually(t, "the port's return is reported", func() bool { return len(n.events(link.EventPortUp)) > 0 })
-	if len(n.events(link.EventPortDown)) == 0 {
+	guest.Eventually(t, "the port's return is reported", func() bool { return len(n.events(report.EventPortUp)) > 0 })
+	if len(n.events(report.EventPortDown)) == 0 {
 		t.Error("the port's fall is not reported")
 	}
 	guest.Eventually(t, "dials work again", func() bool {
@@ -191,7 +191,7 @@ func TestKernelDeviceRemoval(t *testing.T) {
 			wantError(t, call(), nil)
 		}
 		_, err := n.tryDial(t, bound.Addr(), nil, 0)
-		wantReason(t, err, link.NoDevice)
+		wantReason(t, err, report.NoDevice)
 
 		here.Shell(t, add)
 		for _, l := range []*Listener{bound, wildcard} {
@@ -206,14 +206,14 @@ func TestKernelDialFailures(t *testing.T) {
 	n := kernelNode(t)
 	check(t, sendToSink(n.dial(t, addr), nil))
 	_, err := n.tryDial(t, netip.AddrPortFrom(guest.Peer(t).PlainAddr, addr.Port()), nil, 0)
-	wantReason(t, err, link.NoRoute, "eth1")
+	wantReason(t, err, report.NoRoute, "eth1")
 	l := n.Listen(netip.AddrPortFrom(guest.Local(t).PlainAddr, 0), false, nil)
 	defer l.Close()
-	wantReason(t, l.Live(), link.NoRoute, "eth1")
+	wantReason(t, l.Live(), report.NoRoute, "eth1")
 	before := measure(t, n)
 
 	_, errs := storm(t, n, netip.AddrPortFrom(addr.Addr(), 1), 100)
-	wantReason(t, errs[99], link.NoListener)
+	wantReason(t, errs[99], report.NoListener)
 	for i := range 50 {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i)*300*time.Microsecond)
 		if l, addrs, err := n.Dial(ctx, netip.AddrPort{}, addr, nil, 0); err == nil {
@@ -223,7 +223,7 @@ func TestKernelDialFailures(t *testing.T) {
 	}
 	silence := guest.Peer(t).Netem(t, "loss 100%")
 	_, err = n.tryDial(t, addr, nil, 300*time.Millisecond)
-	wantReason(t, err, link.Timeout)
+	wantReason(t, err, report.Timeout)
 	silence.Remove(t)
 
 	settle(t, n, before)
@@ -262,7 +262,7 @@ func TestKernelMemlock(t *testing.T) {
 			t.Fatalf("%d dials succeed and %d fail", len(ends), len(errs))
 		}
 		for _, err := range errs {
-			wantReason(t, err, link.Memlock, "memlock limit is", "is pinned", "ulimit -l")
+			wantReason(t, err, report.Memlock, "memlock limit is", "is pinned", "ulimit -l")
 		}
 		fmt.Println("refused:", errs[0])
 		check(t, finishSum(busy, data))

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
 )
@@ -38,7 +39,7 @@ type Listener struct {
 	mu       sync.Mutex
 	addr     netip.AddrPort
 	id       verbs.ID
-	err      *link.Unavailable // nil while id listens
+	err      *report.Unavailable // nil while id listens
 	retry    *time.Timer
 	pending  map[*conn]struct{} // the dialer has not committed yet
 	accepted chan link.Accepted
@@ -118,7 +119,7 @@ func (l *Listener) bind(first bool) {
 	if err == nil {
 		l.delay = 0
 		if !first {
-			e.report(link.Event{Kind: link.EventListenerUp, Addr: l.Addr().String()})
+			e.report(report.Event{Kind: report.EventListenerUp, Addr: l.Addr().String()})
 		}
 		return
 	}
@@ -127,7 +128,7 @@ func (l *Listener) bind(first bool) {
 	defer l.mu.Unlock()
 	l.err = err
 	switch {
-	case l.closed, err == errEngineClosed, err.Reason == link.Unsupported:
+	case l.closed, err == errEngineClosed, err.Reason == report.Unsupported:
 		return
 	case addr.Addr().IsLoopback() && (err == errLoopback || !l.hopeful):
 		return
@@ -148,7 +149,7 @@ func (l *Listener) retryIn(delay time.Duration) {
 	}
 }
 
-func (l *Listener) listen(addr netip.AddrPort) *link.Unavailable {
+func (l *Listener) listen(addr netip.AddrPort) *report.Unavailable {
 	e := l.engine
 	if !e.begin() {
 		return errEngineClosed
@@ -182,22 +183,22 @@ func (l *Listener) listen(addr netip.AddrPort) *link.Unavailable {
 
 	switch {
 	case lost:
-		return unavailable(link.NoDevice, "the device of %v has just gone", addr.Addr())
+		return unavailable(report.NoDevice, "the device of %v has just gone", addr.Addr())
 	case errors.Is(err, syscall.EADDRINUSE) && e.takeCensus(false).hasIWARP():
-		return unavailable(link.InUse, "RDMA port %d is taken, and on iWARP a TCP listener on that port takes it too; "+
+		return unavailable(report.InUse, "RDMA port %d is taken, and on iWARP a TCP listener on that port takes it too; "+
 			"run iwpmd if the adapter supports it, or set VERBLINE_PATHS=rdma: %w", addr.Port(), err)
 	case errors.Is(err, syscall.EADDRINUSE):
-		return unavailable(link.InUse, "RDMA port %d is taken; the listener takes it once it is free: %w", addr.Port(), err)
+		return unavailable(report.InUse, "RDMA port %d is taken; the listener takes it once it is free: %w", addr.Port(), err)
 	case errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL):
 		return e.explainRoute(addr.Addr(), addr.Addr(), err)
 	}
 	return classify(fmt.Errorf("listen on %v over RDMA: %w", addr, err))
 }
 
-var errBinding = unavailable(link.Failed, "the listener is binding its address")
+var errBinding = unavailable(report.Failed, "the listener is binding its address")
 
 // unbound answers the news that id no longer listens.
-func (l *Listener) unbound(id verbs.ID, why *link.Unavailable) {
+func (l *Listener) unbound(id verbs.ID, why *report.Unavailable) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed || id != l.id {
@@ -205,7 +206,7 @@ func (l *Listener) unbound(id verbs.ID, why *link.Unavailable) {
 	}
 	if l.err == nil {
 		l.retryIn(0)
-		l.engine.report(link.Event{Kind: link.EventListenerDown, Addr: l.addr.String(), Err: why})
+		l.engine.report(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
 	}
 	l.err = why
 }
@@ -231,4 +232,4 @@ func (l *Listener) Close() {
 	l.resetUntaken()
 }
 
-var errListenerClosed = &link.Unavailable{Reason: link.Failed, Err: net.ErrClosed}
+var errListenerClosed = &report.Unavailable{Reason: report.Failed, Err: net.ErrClosed}

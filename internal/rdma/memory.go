@@ -9,8 +9,8 @@ import (
 	"syscall"
 
 	"github.com/verbline/verbline/internal/cgroup"
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
@@ -143,7 +143,7 @@ func (d *device) explain(err error, r quota.Resource, size int64) error {
 	if pins && errors.Is(err, syscall.ENOMEM) || r == quota.MR && errors.Is(err, syscall.EPERM) {
 		limit, limited := MemlockLimit()
 		if pinned := d.processPinned(); limited && pinned+size+memlockSlack > limit {
-			return unavailable(link.Memlock,
+			return unavailable(report.Memlock,
 				"memlock limit is %s and %s is pinned; raise it with ulimit -l or LimitMEMLOCK=: %w",
 				units.Bytes(limit), units.Bytes(pinned), err)
 		}

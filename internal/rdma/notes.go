@@ -15,7 +15,7 @@ const noteDepth = 8
 type noteRing struct {
 	first, count int
 	lengths      [noteDepth]uint8
-	bytes        [noteDepth][link.MaxNote]byte
+	bytes        [noteDepth][link.MaxControl]byte
 }
 
 func (r *noteRing) push(note []byte) {
@@ -76,10 +76,10 @@ func (n *notes) wake() {
 	signal(n.news)
 }
 
-// SendNote implements link.Fabric.
-func (c *conn) SendNote(ctx context.Context, note []byte) error {
-	if len(note) > link.MaxNote {
-		return fmt.Errorf("a note of %d bytes exceeds the limit of %d", len(note), link.MaxNote)
+// SendControl implements link.Fabric.
+func (c *conn) SendControl(ctx context.Context, note []byte) error {
+	if len(note) > link.MaxControl {
+		return fmt.Errorf("a note of %d bytes exceeds the limit of %d", len(note), link.MaxControl)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -98,8 +98,8 @@ func (c *conn) SendNote(ctx context.Context, note []byte) error {
 	return nil
 }
 
-// ReceiveNote implements link.Fabric. After the peer's Close it gives io.EOF.
-func (c *conn) ReceiveNote(ctx context.Context, into *[link.MaxNote]byte) (int, error) {
+// ReceiveControl implements link.Fabric. After the peer's Close it gives io.EOF.
+func (c *conn) ReceiveControl(ctx context.Context, into *[link.MaxControl]byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.notes.in.count == 0 && c.err == nil && !c.rx.closed && !c.tx.closing {

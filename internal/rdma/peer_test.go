@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -168,7 +168,7 @@ func TestStrangeListenerIsPassedOver(t *testing.T) {
 				_ = request.ID.Accept(verbs.ConnParams{QP: 77, ResponderResources: 1, InitiatorDepth: 1, Private: answer(g)})
 			})
 			_, err := w.client.tryDial(t, addr, nil, time.Second)
-			wantReason(t, err, link.Incompatible, words)
+			wantReason(t, err, report.Incompatible, words)
 		})
 	}
 }
@@ -196,7 +196,7 @@ func TestStrangeDialerIsRefused(t *testing.T) {
 		if n := w.server.driver.Live().Devices; n != 0 {
 			t.Error("a stranger made the listener open a device")
 		}
-		wantReason(t, w.server.events(link.EventRefused)[0].Err, link.Incompatible)
+		wantReason(t, w.server.events(report.EventRefused)[0].Err, report.Incompatible)
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
 )
@@ -30,14 +31,12 @@ func (e *Engine) newConn(tenant *quota.Group) *conn {
 		tag:      e.tags.Add(1) << tagShift,
 		stopping: make(chan struct{}),
 		drained:  token(),
-		parted:   token(),
 		done:     make(chan struct{}),
 		areas:    map[*area]struct{}{},
 		notes:    notes{room: token(), news: token()},
 		retries:  e.config.RetryCount,
 	}
-	for d := range c.guards {
-		c.guards[d].Init()
+	for d := range c.bells {
 		c.bells[d].token = token()
 	}
 	c.chores.Add(1)
@@ -181,7 +180,7 @@ func (c *conn) agree(own *verbs.ConnParams, theirs verbs.ConnParams, peer greeti
 	own.ResponderResources = min(own.ResponderResources, theirs.ResponderResources)
 	own.InitiatorDepth = min(own.InitiatorDepth, theirs.InitiatorDepth)
 	if own.InitiatorDepth == 0 || own.ResponderResources == 0 {
-		return unavailable(link.Incompatible, "the peer allows no RDMA READ, which keepalives need")
+		return unavailable(report.Incompatible, "the peer allows no RDMA READ, which keepalives need")
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

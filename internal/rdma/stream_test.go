@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
@@ -33,7 +34,7 @@ func eachProfile(t *testing.T, test func(*testing.T, *world)) {
 }
 
 // unhurried suits tests on the real clock of a machine that may be overloaded.
-func unhurried(c *Config) { c.PeerTimeout, c.Linger = 5*time.Minute, time.Minute }
+func unhurried(c *Config) { c.PeerTimeout = 6 * time.Minute }
 
 func conform(t *testing.T, client *node, l *Listener) {
 	conntest.Run(t, func(t *testing.T) (dialed, accepted net.Conn) {
@@ -69,15 +70,15 @@ func TestEndsAgree(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		a, b := w.pair()
 		c, _ := w.pair()
-		if a.link.Identity() != b.link.Identity() || a.link.Identity() == c.link.Identity() {
-			t.Errorf("identities %x and %x, and %x on another link", a.link.Identity(), b.link.Identity(), c.link.Identity())
+		if a.link.Info().Identity != b.link.Info().Identity || a.link.Info().Identity == c.link.Info().Identity {
+			t.Errorf("identities %x and %x, and %x on another link", a.link.Info().Identity, b.link.Info().Identity, c.link.Info().Identity)
 		}
 		if a.LocalAddr().String() != b.RemoteAddr().String() || a.RemoteAddr().String() != w.listener.Addr().String() ||
 			b.LocalAddr().String() != w.listener.Addr().String() {
 			t.Errorf("dialer %v to %v, acceptor %v to %v", a.LocalAddr(), a.RemoteAddr(), b.LocalAddr(), b.RemoteAddr())
 		}
-		if a.link.Device() != softroce.DeviceName {
-			t.Errorf("device %q", a.link.Device())
+		if a.link.Info().Device != softroce.DeviceName {
+			t.Errorf("device %q", a.link.Info().Device)
 		}
 	})
 }
@@ -328,7 +329,7 @@ func TestCloseDeliversEverything(t *testing.T) {
 		_, err := b.Write([]byte{1})
 		wantError(t, err, syscall.EPIPE)
 		check(t, b.Close())
-		if failed := append(w.client.events(link.EventConnFailed), w.server.events(link.EventConnFailed)...); len(failed) > 0 {
+		if failed := append(w.client.events(report.EventConnFailed), w.server.events(report.EventConnFailed)...); len(failed) > 0 {
 			t.Errorf("an orderly close is reported as %v", failed)
 		}
 	})
@@ -350,13 +351,13 @@ func TestCloseNeedsNoReader(t *testing.T) {
 
 func TestCloseReportsUndeliveredData(t *testing.T) {
 	eachProfile(t, func(t *testing.T, w *world) {
+		w.client.config.AckTimeout = 2 * time.Second // so that the retries outlast the linger
 		a, _ := w.pair()
-		w.client.config.Linger = time.Second
 		w.network.Blackhole(w.server.addr, true)
 		write(t, a, []byte("lost"))
 		began := time.Now()
 		wantError(t, a.Close(), syscall.ETIMEDOUT, "VERBLINE_LINGER")
-		if took := time.Since(began); took != time.Second {
+		if took := time.Since(began); took != linger {
 			t.Errorf("Close took %v", took)
 		}
 	})
@@ -396,7 +397,7 @@ func TestResetComesAfterTheData(t *testing.T) {
 			wantError(t, readError(b), syscall.ECONNRESET, "soft0 port 1", w.client.addr.String(), "without closing")
 			_, err := b.Write([]byte{1})
 			wantError(t, err, syscall.ECONNRESET)
-			if n := len(w.server.events(link.EventConnFailed)); n != 1 {
+			if n := len(w.server.events(report.EventConnFailed)); n != 1 {
 				t.Errorf("%d failures are reported", n)
 			}
 		})

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -180,6 +181,6 @@ func (c *conn) arrived(r request) {
 	c.tx.delivered = r.through
 	if r.last {
 		c.tx.closeAcknowledged = true
-		signal(c.parted)
+		c.bells[link.Send].ring(bellNews)
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // greetingTime is how long a dialer has to send its greeting. Tests lower it.
@@ -43,7 +44,7 @@ func (l *listener) acceptAll(socket *os.File) {
 		switch {
 		case err != nil:
 			<-l.pending
-			l.report(link.EventRefused, explain(os.NewSyscallError("accept", err)))
+			l.report(report.EventRefused, explain(os.NewSyscallError("accept", err)))
 			l.sleep(pause)
 			pause = min(2*pause, maxRetryPause)
 		case borrowed:
@@ -114,13 +115,13 @@ func (l *listener) admit(fd int) {
 	}
 	if err != nil {
 		l.refuse(socket, err)
-		c.Reset()
+		link.Discard(c)
 		return
 	}
 	select {
 	case l.accepted <- link.Accepted{Link: c, Addrs: addrs}:
 	case <-l.ctx.Done():
-		c.Reset()
+		link.Discard(c)
 	}
 }
 
@@ -129,7 +130,7 @@ func (l *listener) refuse(socket *os.File, err error) {
 		return // the dialer has chosen another path, or the listener is closing
 	}
 	err = explain(err)
-	l.report(link.EventRefused, err)
+	l.report(report.EventRefused, err)
 	_ = transmit(socket, answer{verdict: verdictFor(err)}.encode(), nil)
 }
 
@@ -168,10 +169,10 @@ func (l *listener) awaitGreeting(socket *os.File) (greeting, *os.File, error) {
 	case !stop():
 		err = l.ctx.Err()
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		err = unavailable(link.Timeout, "a dialer sent no greeting in %v", greetingTime)
+		err = unavailable(report.Timeout, "a dialer sent no greeting in %v", greetingTime)
 	case err == nil:
 		if hello, err = parseGreeting(&message); err == nil && file == nil {
-			err = unavailable(link.Incompatible, "a dialer's greeting came without a segment")
+			err = unavailable(report.Incompatible, "a dialer's greeting came without a segment")
 		}
 	}
 	if err != nil {
@@ -188,7 +189,7 @@ func (l *listener) awaitGreeting(socket *os.File) (greeting, *os.File, error) {
 func (l *listener) addresses(c *conn, hello greeting) (link.Addrs, error) {
 	addrs := link.Addrs{Local: hello.to, Remote: hello.from}
 	if !l.address.serves(hello.to) {
-		return addrs, unavailable(link.NoListener, "a dialer asked for %v", hello.to)
+		return addrs, unavailable(report.NoListener, "a dialer asked for %v", hello.to)
 	}
 	if l.address.TCP.Addr().IsUnspecified() {
 		if err := checkClaim(hello.to.Addr()); err != nil {
@@ -203,7 +204,7 @@ func (l *listener) addresses(c *conn, hello greeting) (link.Addrs, error) {
 	if hello.from.Port() == 0 {
 		port, ok := l.ports.take()
 		if !ok {
-			return addrs, unavailable(link.Resources, "a listener has at most %d shared-memory connections", lastPort-firstPort+1)
+			return addrs, unavailable(report.Resources, "a listener has at most %d shared-memory connections", lastPort-firstPort+1)
 		}
 		c.onClose = func() { l.ports.release(port) }
 		addrs.Remote = netip.AddrPortFrom(hello.from.Addr(), port)

@@ -33,11 +33,11 @@ func (s *sender) expectAnother(size int) {
 // warmUp is called by this end's reader, when it is about to wait.
 func (c *conn) warmUp() {
 	s := &c.send
-	if s.guard.Contended() {
+	if s.lock.Contended() {
 		return // other goroutines write, and must not wait for this
 	}
 	wait.Pause(warmDelay)
-	if c.receivable() || !s.guard.TryLock() {
+	if c.receivable() || !s.lock.TryLock() {
 		return
 	}
 	if size := int(s.warm.Swap(0)); !s.lent {
@@ -47,5 +47,5 @@ func (c *conn) warmUp() {
 			free[at] = 0
 		}
 	}
-	s.guard.Unlock()
+	s.lock.Unlock()
 }

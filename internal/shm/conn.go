@@ -13,6 +13,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
@@ -44,11 +45,9 @@ type conn struct {
 }
 
 // newConn takes socket over and charges the tenant for a connection. From then
-// on, Reset undoes whatever has been done.
+// on, link.Discard undoes whatever has been done.
 func (t *Transport) newConn(socket *os.File, tenant *quota.Group) (*conn, error) {
 	c := &conn{transport: t, tenant: tenant}
-	c.send.guard.Init()
-	c.recv.guard.Init()
 	err := c.bell.init(socket)
 	if err == nil {
 		c.counted, err = tenant.Charge(Device, quota.Conn, 1)
@@ -83,19 +82,11 @@ func (c *conn) open(segment *pool.Segment, dialer bool) error {
 	return c.transport.hangups.add(c)
 }
 
-// Guard implements link.Link.
-func (c *conn) Guard(d link.Direction) *link.Guard {
-	if d == link.Send {
-		return &c.send.guard
-	}
-	return &c.recv.guard
-}
+// Bind implements link.Link.
+func (c *conn) Bind(owner link.Owner) { c.send.lock = owner.SendLock }
 
-// Identity implements link.Link.
-func (c *conn) Identity() uint64 { return c.identity }
-
-// Device names what the link is charged to.
-func (c *conn) Device() string { return Device }
+// Info implements link.Link.
+func (c *conn) Info() link.Info { return link.Info{Device: Device, Identity: c.identity, Files: c} }
 
 // SendFile implements link.FileCarrier.
 func (c *conn) SendFile(f *os.File) error {
@@ -127,7 +118,7 @@ func (c *conn) fail(format string, args ...any) {
 	if c.broken.CompareAndSwap(nil, &err) {
 		c.hangUp()
 		_ = unix.Shutdown(int(c.bell.fd), unix.SHUT_RDWR)
-		c.transport.config.Report(link.Event{Kind: link.EventConnFailed, Device: Device, Addr: c.peer, Err: err})
+		c.transport.config.Report(report.Event{Kind: report.EventConnFailed, Device: Device, Addr: c.peer, Err: err})
 	}
 }
 
@@ -139,19 +130,27 @@ func (c *conn) failure() error {
 	return syscall.ECONNRESET
 }
 
-// Close implements link.Link. What was committed is in memory that the peer
-// has mapped, so there is nothing to wait for.
-func (c *conn) Close() error {
+// Close implements link.Link.
+func (c *conn) Close() {
+	c.send.lock.Lock()
+	defer c.send.lock.Unlock()
 	if c.broken.Load() == nil {
 		// In this order, a peer that has read the end cannot write unawares.
 		c.recv.reader.Store(flagClosed)
 		_ = c.CloseWrite()
 	}
-	c.disconnect()
-	return nil
 }
 
-func (c *conn) disconnect() {
+// Delivery implements link.Link. What was committed is in memory that the peer
+// has mapped, so there is nothing to wait for.
+func (c *conn) Delivery() link.Delivery { return link.Delivery{Done: true} }
+
+// Reset implements link.Link.
+func (c *conn) Reset() {
+	if lock := c.send.lock; lock != nil { // keeps the timer that shrinks the rings out
+		lock.Lock()
+		defer lock.Unlock()
+	}
 	c.closed.Store(true)
 	if timer := c.send.growth.timer; timer != nil {
 		timer.Stop()
@@ -176,10 +175,4 @@ func (c *conn) Free() {
 	for tier := range c.send.growth.claims {
 		c.transport.release(&c.send.growth.claims[tier])
 	}
-}
-
-// Reset ends a link that no user has had. Its peer sees ECONNRESET.
-func (c *conn) Reset() {
-	c.disconnect()
-	c.Free()
 }

@@ -4,10 +4,8 @@ package shm
 
 import (
 	"bytes"
-	"encoding/binary"
 	"testing"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
@@ -123,40 +121,18 @@ func TestWarmUpTouchesOnlyFreeRoom(t *testing.T) {
 	t.Error("there never was room for a second record")
 }
 
-func TestGetFrameTakesOnlyItsOwnKind(t *testing.T) {
-	frame := func(kind byte, n int, text string) []byte {
-		return append(binary.LittleEndian.AppendUint64(nil, link.FrameHeader(kind, n)), text...)
-	}
+func TestPutPrefixedIsOneRecord(t *testing.T) {
 	a, b := newRig(t).pair(t)
-	buf := make([]byte, 5)
-	for _, record := range [][]byte{
-		frame(2, 5, "other"), frame(1, 6, "longer"), frame(1, 5, "cut"), frame(1, 1, "extra"), []byte("short"),
-	} {
-		mustWrite(t, a, record)
-		if n, ok := b.inner.GetFrame(1, buf); ok {
-			t.Fatalf("%q passed for a frame of %d bytes", record, n)
-		}
-		mustRead(t, b, record)
-	}
+	mustWrite(t, a, []byte("room")) // the shortcut uses only room that a Reserve has found
+	mustRead(t, b, []byte("room"))
 	for _, text := range []string{"", "hello"} {
-		if _, ok := b.inner.GetFrame(1, buf); ok {
-			t.Fatal("an empty ring held a frame")
-		}
-		mustWrite(t, a, frame(1, len(text), text))
-		if !a.inner.PutFrame(1, []byte(text)) {
+		if !a.inner.PutPrefixed(0x0807060504030201, []byte(text)) {
 			t.Fatal("no room in an empty ring")
 		}
-		if n, ok := b.inner.GetFrame(1, buf); !ok || string(buf[:n]) != text {
-			t.Errorf("got %q, %v for %q", buf[:n], ok, text)
+		want := []byte("\x01\x02\x03\x04\x05\x06\x07\x08" + text)
+		if got, err := b.inner.Peek(); !bytes.Equal(got, want) {
+			t.Errorf("got %q, %v for %q", got, err, want)
 		}
-		mustRead(t, b, frame(1, len(text), text))
-	}
-
-	// A length that leads out of the ring, with a buffer that would hold it.
-	r := &b.inner.recv
-	binary.LittleEndian.PutUint64(r.ring[r.offset+headerSize:], link.FrameHeader(1, len(r.ring)))
-	r.slot().Store(header(r.position, kindData, link.FrameHeaderSize+len(r.ring)))
-	if _, ok := b.inner.GetFrame(1, make([]byte, 2*len(r.ring))); ok {
-		t.Error("a frame longer than the ring was taken")
+		mustRead(t, b, want)
 	}
 }

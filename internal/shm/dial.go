@@ -14,6 +14,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -24,11 +25,11 @@ const (
 	backlogPause = 5 * time.Millisecond
 )
 
-var errNoListener = unavailable(link.NoListener, "%w: no Verbline listener on this host has the address", unix.ECONNREFUSED)
+var errNoListener = unavailable(report.NoListener, "%w: no Verbline listener on this host has the address", unix.ECONNREFUSED)
 
 // Dial connects to a listener on this host. from may be unset, or lack its
 // port. With patience, another path can serve, so the listener gets only that
-// long to answer. Errors are *link.Unavailable.
+// long to answer. Errors are *report.Unavailable.
 func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, tenant *quota.Group, patience time.Duration) (link.Link, link.Addrs, error) {
 	socket, err := t.reach(ctx, to, patience == 0)
 	if err != nil {
@@ -44,7 +45,7 @@ func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, t
 		addrs.Local, err = c.greet(ctx, addrs, patience)
 	}
 	if err != nil {
-		c.Reset()
+		link.Discard(c)
 		return nil, link.Addrs{}, explain(err)
 	}
 	return c, addrs, nil
@@ -67,7 +68,7 @@ func (t *Transport) reach(ctx context.Context, to Address, persist bool) (*os.Fi
 	for tries := maxDialTime / backlogPause; errors.Is(err, unix.EAGAIN) && persist && tries > 0; tries-- {
 		select {
 		case <-ctx.Done():
-			return nil, unavailable(link.Timeout, "the listener's backlog is full: %w", ctx.Err())
+			return nil, unavailable(report.Timeout, "the listener's backlog is full: %w", ctx.Err())
 		case <-time.After(backlogPause):
 			socket, err = t.reachOnce(to)
 		}
@@ -111,9 +112,9 @@ func connect(fd int, name string) (connected bool, _ error) {
 	case err == nil, errors.Is(err, unix.ECONNREFUSED), errors.Is(err, unix.ENOENT):
 		return err == nil, nil
 	case errors.Is(err, unix.EAGAIN):
-		return false, unavailable(link.Refused, "the listener's backlog is full: %w", err)
+		return false, unavailable(report.Refused, "the listener's backlog is full: %w", err)
 	case errors.Is(err, unix.EACCES):
-		return false, unavailable(link.NoPermission, "connect %s: %w", name, err)
+		return false, unavailable(report.NoPermission, "connect %s: %w", name, err)
 	default:
 		return false, os.NewSyscallError("connect", err)
 	}
@@ -164,11 +165,11 @@ func (c *conn) awaitAnswer(ctx context.Context, patience time.Duration) (uint16,
 	}
 	switch {
 	case !stop():
-		return 0, unavailable(link.Timeout, "waiting for the listener: %w", ctx.Err())
+		return 0, unavailable(report.Timeout, "waiting for the listener: %w", ctx.Err())
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return 0, unavailable(link.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, patience)
+		return 0, unavailable(report.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, patience)
 	case err != nil:
-		return 0, unavailable(link.Refused, "%w: the listener hung up without an answer", unix.ECONNREFUSED)
+		return 0, unavailable(report.Refused, "%w: the listener hung up without an answer", unix.ECONNREFUSED)
 	}
 	_ = socket.SetReadDeadline(time.Time{})
 	return parseAnswer(&message)

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // Both messages have a fixed size and start with the magic, a version and
@@ -62,7 +62,7 @@ func (g greeting) encode() []byte {
 
 func parseGreeting(b *[greetingSize]byte) (greeting, error) {
 	if string(b[:4]) != magic || binary.LittleEndian.Uint16(b[4:]) < version {
-		return greeting{}, unavailable(link.Incompatible, "the dialer speaks another protocol")
+		return greeting{}, unavailable(report.Incompatible, "the dialer speaks another protocol")
 	}
 	end := func(b []byte) netip.AddrPort {
 		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b)).Unmap(), binary.LittleEndian.Uint16(b[16:]))
@@ -78,37 +78,37 @@ func (a answer) encode() []byte {
 // parseAnswer returns the dialer's port, or why the listener refused.
 func parseAnswer(b *[answerSize]byte) (uint16, error) {
 	if string(b[:4]) != magic || binary.LittleEndian.Uint16(b[4:]) != version || binary.LittleEndian.Uint16(b[6:]) != 0 {
-		return 0, unavailable(link.Incompatible, "the listener speaks another protocol")
+		return 0, unavailable(report.Incompatible, "the listener speaks another protocol")
 	}
-	reason, why := link.Refused, "its log has the cause"
+	reason, why := report.Refused, "its log has the cause"
 	switch verdict(binary.LittleEndian.Uint16(b[8:])) {
 	case accepted:
 		return binary.LittleEndian.Uint16(b[10:]), nil
 	case refusedUser:
-		reason, why = link.OtherUser, "it does not share memory with this user; list each end's user in the other's VERBLINE_SHM_USERS"
+		reason, why = report.OtherUser, "it does not share memory with this user; list each end's user in the other's VERBLINE_SHM_USERS"
 	case refusedQuota:
 		why = "it is at a quota limit"
 	case refusedResources:
 		why = "it is out of descriptors or memory"
 	case refusedProtocol:
-		reason, why = link.Incompatible, "it does not speak this version"
+		reason, why = report.Incompatible, "it does not speak this version"
 	case refusedAddress:
-		reason, why = link.NoListener, "it does not serve this address"
+		reason, why = report.NoListener, "it does not serve this address"
 	}
 	return 0, unavailable(reason, "%w by the listener: %s", syscall.ECONNREFUSED, why)
 }
 
 func verdictFor(err error) verdict {
-	switch link.ReasonOf(err) {
-	case link.OtherUser:
+	switch report.ReasonOf(err) {
+	case report.OtherUser:
 		return refusedUser
-	case link.Quota:
+	case report.Quota:
 		return refusedQuota
-	case link.Resources:
+	case report.Resources:
 		return refusedResources
-	case link.Incompatible:
+	case report.Incompatible:
 		return refusedProtocol
-	case link.NotLocal, link.NoListener:
+	case report.NotLocal, report.NoListener:
 		return refusedAddress
 	}
 	return refusedOtherwise

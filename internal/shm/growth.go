@@ -109,11 +109,11 @@ func pieceSize(tier int) int { return min(ringSizes[tier]*3/8, maxPayload) }
 // sweep gives back the rings that the traffic no longer needs.
 func (c *conn) sweep() {
 	s, g := &c.send, &c.send.growth
-	if !s.guard.TryLock() {
+	if !s.lock.TryLock() {
 		c.sweepLater(idleAfter)
 		return
 	}
-	defer s.guard.Unlock()
+	defer s.lock.Unlock()
 	if c.closed.Load() || !c.loadConsumed() {
 		return
 	}

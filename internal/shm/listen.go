@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -61,7 +62,7 @@ func (t *Transport) Listen(address Address, tenant *quota.Group) link.Listener {
 	if err != nil {
 		l.down = explain(err)
 	}
-	if link.ReasonOf(l.down) != link.Unsupported {
+	if report.ReasonOf(l.down) != report.Unsupported {
 		l.running.Go(func() { l.run(socket) })
 	}
 	return l
@@ -90,14 +91,14 @@ func (l *listener) setDown(err error) {
 	l.down = err
 }
 
-func (l *listener) report(kind link.Kind, err error) {
-	l.transport.config.Report(link.Event{Kind: kind, Device: Device, Addr: l.address.String(), Err: err})
+func (l *listener) report(kind report.Kind, err error) {
+	l.transport.config.Report(report.Event{Kind: kind, Device: Device, Addr: l.address.String(), Err: err})
 }
 
 func (l *listener) bind() (*os.File, error) {
 	name := l.address.name()
 	if !fitsSocketAddress(name) {
-		return nil, unavailable(link.Unsupported, "%s is longer than a socket's name can be; use a shorter path", name)
+		return nil, unavailable(report.Unsupported, "%s is longer than a socket's name can be; use a shorter path", name)
 	}
 	var file unix.Stat_t
 	if l.address.isFile() && unix.Lstat(name, &file) == nil && file.Mode&unix.S_IFMT == unix.S_IFSOCK {
@@ -118,7 +119,7 @@ func (l *listener) bind() (*os.File, error) {
 	if err != nil {
 		_ = unix.Close(fd)
 		if errors.Is(err, unix.EADDRINUSE) {
-			return nil, unavailable(link.InUse, "%w: something else has the name %s", unix.EADDRINUSE, name)
+			return nil, unavailable(report.InUse, "%w: something else has the name %s", unix.EADDRINUSE, name)
 		}
 		return nil, err
 	}
@@ -150,7 +151,7 @@ func (l *listener) run(socket *os.File) {
 		var err error
 		if socket, err = l.bind(); err == nil {
 			l.setDown(nil)
-			l.report(link.EventListenerUp, nil)
+			l.report(report.EventListenerUp, nil)
 		}
 	}
 	l.running.Go(func() {

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // checkLocal reports whether TCP to an address would end on this host. IPVS
@@ -33,7 +33,7 @@ func checkLocal(addr netip.Addr) error {
 			return err
 		}
 	}
-	return unavailable(link.NotLocal, "%v is not on an interface of this host that is up and not a dummy", addr)
+	return unavailable(report.NotLocal, "%v is not on an interface of this host that is up and not a dummy", addr)
 }
 
 func interfacesWith(addr netip.Addr) (indexes []uint32, _ error) {
@@ -126,7 +126,7 @@ func checkClaim(addr netip.Addr) error {
 	}
 	owners, err := interfacesWith(addr)
 	if err == nil && len(owners) == 0 {
-		err = &link.Unavailable{Reason: link.NotLocal, Err: errors.New(addr.String() + " is not an address of this host")}
+		err = &report.Unavailable{Reason: report.NotLocal, Err: errors.New(addr.String() + " is not an address of this host")}
 	}
 	return err
 }

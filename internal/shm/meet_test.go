@@ -17,8 +17,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // These bytes and numbers are wire version 1. Later releases must still talk to it.
@@ -87,7 +87,7 @@ func FuzzGreeting(f *testing.F) {
 				t.Errorf("%v reads back as %v, %v", hello, again, err)
 			}
 		}
-		if _, err := parseAnswer((*[answerSize]byte)(message[:])); err != nil && link.ReasonOf(err) == link.Failed {
+		if _, err := parseAnswer((*[answerSize]byte)(message[:])); err != nil && report.ReasonOf(err) == report.Failed {
 			t.Errorf("%v has no reason", err)
 		}
 	})
@@ -149,7 +149,7 @@ func TestBadGreetingsAreRefused(t *testing.T) {
 		if _, err := parseAnswer(&reply); !errors.Is(err, syscall.ECONNREFUSED) {
 			t.Errorf("%s: answered with %v", name, err)
 		}
-		if e := <-r.events; e.Kind != link.EventRefused {
+		if e := <-r.events; e.Kind != report.EventRefused {
 			t.Errorf("%s: event %v", name, e)
 		}
 	}
@@ -170,7 +170,7 @@ func TestHalfGreetingsAreBounded(t *testing.T) {
 		if _, err := io.ReadAll(socket); err != nil {
 			t.Fatal(err)
 		}
-		if e := <-r.events; link.ReasonOf(e.Err) != link.Timeout {
+		if e := <-r.events; report.ReasonOf(e.Err) != report.Timeout {
 			t.Errorf("event %v", e)
 		}
 	}
@@ -208,11 +208,11 @@ func TestDialsEndWhenNobodyAccepts(t *testing.T) {
 func TestTakenNameIsRetried(t *testing.T) {
 	first := newRig(t)
 	second := newRigAt(t, first.address)
-	if err := second.listener.Live(); link.ReasonOf(err) != link.InUse {
+	if err := second.listener.Live(); report.ReasonOf(err) != report.InUse {
 		t.Fatalf("the second listener says %v", err)
 	}
 	first.listener.Close()
-	if e := <-second.events; e.Kind != link.EventListenerUp || second.listener.Live() != nil {
+	if e := <-second.events; e.Kind != report.EventListenerUp || second.listener.Live() != nil {
 		t.Fatalf("event %v", e)
 	}
 	second.pair(t)
@@ -235,7 +235,7 @@ func TestSocketFileModeDecides(t *testing.T) {
 	if err := os.Chmod(name, 0o400); err != nil {
 		t.Fatal(err)
 	}
-	if _, _, err := r.Dial(t.Context(), netip.AddrPort{}, r.address, r.group, 0); link.ReasonOf(err) != link.OtherUser {
+	if _, _, err := r.Dial(t.Context(), netip.AddrPort{}, r.address, r.group, 0); report.ReasonOf(err) != report.OtherUser {
 		t.Errorf("without write permission: %v", err)
 	}
 	r.listener.Close()
@@ -267,7 +267,7 @@ func TestCheckUser(t *testing.T) {
 	if err := errors.Join(transport.checkUser(self), transport.checkUser(self+1)); err != nil {
 		t.Error(err)
 	}
-	if err := transport.checkUser(self + 2); link.ReasonOf(err) != link.OtherUser {
+	if err := transport.checkUser(self + 2); report.ReasonOf(err) != report.OtherUser {
 		t.Errorf("a stranger: %v", err)
 	}
 }

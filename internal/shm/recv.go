@@ -5,7 +5,6 @@ package shm
 import (
 	"io"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -13,9 +12,8 @@ import (
 // Telling it for every record would cost a cache line each time.
 const reportsPerLap = 16
 
-// A receiver is the reading end of a lane. Its guard covers all of it.
+// A receiver is the reading end of a lane. One goroutine at a time uses it.
 type receiver struct {
-	guard link.Guard
 	cursor
 	unread   []byte // of the record at the cursor
 	size     int    // of that record

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
@@ -62,7 +62,7 @@ func TestRandomSteps(t *testing.T) {
 					a.inner.sweep()
 				}
 			case step < writing && sent < len(data):
-				a.inner.send.guard.Lock()
+				a.inner.send.lock.Lock()
 				room, err := a.inner.Reserve(min(1+random.IntN(1<<random.IntN(8+int(seed)+2)), len(data)-sent))
 				if err != nil || room == nil && sent == read {
 					t.Fatalf("seed %d: no room in an empty ring: %v", seed, err)
@@ -74,7 +74,7 @@ func TestRandomSteps(t *testing.T) {
 						commits = append(commits, sent)
 					}
 				}
-				a.inner.send.guard.Unlock()
+				a.inner.send.lock.Unlock()
 			default:
 				got, err := b.inner.Peek()
 				if err != nil || (got == nil) != (read == sent) || got != nil && !bytes.Equal(got, data[read:commits[0]]) {
@@ -188,7 +188,7 @@ func TestImpossibleWordsFailTheLink(t *testing.T) {
 		if _, err := a.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
 			t.Errorf("%s: the culprit's Read gave %v", name, err)
 		}
-		if e := <-r.events; e.Kind != link.EventConnFailed {
+		if e := <-r.events; e.Kind != report.EventConnFailed {
 			t.Errorf("%s: event %v", name, e)
 		}
 	}

@@ -6,13 +6,12 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wait"
 )
 
-// A sender is the writing end of a lane. Its guard covers all but warm.
+// A sender is the writing end of a lane. Its lock covers all but warm.
 type sender struct {
-	guard link.Guard
+	lock *wait.Mutex // the connection's
 	cursor
 	room  int // bytes at the cursor that are known to be free and in one piece
 	piece int // the longest payload in this ring
@@ -29,7 +28,7 @@ type sender struct {
 	growth     growth
 	oneWayFrom uint64 // the position past which nothing has come back for a while
 	bulk       bulkCopier
-	warm       atomic.Int32 // bytes for warmUp, which looks before it takes the guard
+	warm       atomic.Int32 // bytes for warmUp, which looks before it takes the lock
 }
 
 // Reserve implements link.Link.

@@ -6,7 +6,7 @@ package shm
 import (
 	"net/netip"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // Device is the name under which shared memory is charged.
@@ -16,7 +16,7 @@ const Device = "shm"
 type Config struct {
 	// Users may share memory with this process, besides its own user.
 	Users  []uint32
-	Report link.Reporter
+	Report report.Reporter
 }
 
 // An Address is where a listener is: a Unix socket's name, or else a TCP address.

@@ -10,11 +10,12 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/quota"
 )
 
-var errUnsupported = &link.Unavailable{
-	Reason: link.Unsupported,
+var errUnsupported = &report.Unavailable{
+	Reason: report.Unsupported,
 	Err:    fmt.Errorf("shared memory needs Linux: %w", errors.ErrUnsupported),
 }
 

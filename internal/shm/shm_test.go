@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/quota"
@@ -26,7 +27,7 @@ type rig struct {
 	group    *quota.Group
 	address  Address
 	listener link.Listener
-	events   chan link.Event
+	events   chan report.Event
 }
 
 func randomAddress() Address {
@@ -38,11 +39,11 @@ func newRig(t testing.TB) *rig { return newRigAt(t, randomAddress()) }
 
 func newRigAt(t testing.TB, address Address) *rig {
 	t.Helper()
-	r := &rig{group: quota.NewRoot(), address: address, events: make(chan link.Event, 64)}
+	r := &rig{group: quota.NewRoot(), address: address, events: make(chan report.Event, 64)}
 	if err := r.group.Register(Device, quota.Conn, quota.SharedBytes); err != nil {
 		t.Fatal(err)
 	}
-	r.Transport = New(Config{Report: func(e link.Event) {
+	r.Transport = New(Config{Report: func(e report.Event) {
 		select {
 		case r.events <- e:
 		default:
@@ -68,7 +69,7 @@ type end struct {
 }
 
 func newEnd(t testing.TB, l link.Link, addrs link.Addrs) end {
-	c := stream.New(l, stream.Info{
+	c := stream.New(l, stream.Config{
 		Network: "tcp", Local: net.TCPAddrFromAddrPort(addrs.Local), Remote: net.TCPAddrFromAddrPort(addrs.Remote),
 	})
 	t.Cleanup(func() { _ = c.Close() })

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
@@ -82,23 +82,23 @@ func (t *Transport) release(c *claim) {
 	*c = claim{}
 }
 
-func unavailable(reason link.Reason, format string, args ...any) error {
-	return &link.Unavailable{Reason: reason, Err: fmt.Errorf(format, args...)}
+func unavailable(reason report.Reason, format string, args ...any) error {
+	return &report.Unavailable{Reason: reason, Err: fmt.Errorf(format, args...)}
 }
 
 // explain gives a failure of set-up its reason and its remedy.
 func explain(err error) error {
-	if _, ok := errors.AsType[*link.Unavailable](err); ok {
+	if _, ok := errors.AsType[*report.Unavailable](err); ok {
 		return err
 	}
 	_, limited := errors.AsType[*quota.LimitError](err)
 	switch {
 	case limited:
-		return &link.Unavailable{Reason: link.Quota, Err: err}
+		return &report.Unavailable{Reason: report.Quota, Err: err}
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ETOOMANYREFS):
-		return unavailable(link.Resources, "%w; raise the limit with ulimit -n or LimitNOFILE=", err)
+		return unavailable(report.Resources, "%w; raise the limit with ulimit -n or LimitNOFILE=", err)
 	case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.ENOSPC), errors.Is(err, unix.ENOBUFS):
-		return unavailable(link.Resources, "%w; check free memory, ulimit -v and vm.max_map_count", err)
+		return unavailable(report.Resources, "%w; check free memory, ulimit -v and vm.max_map_count", err)
 	}
-	return &link.Unavailable{Reason: link.Failed, Err: err}
+	return &report.Unavailable{Reason: report.Failed, Err: err}
 }

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
 )
 
 // unmappedID is what the kernel reports for every user or group that has no
@@ -44,9 +44,9 @@ func (t *Transport) checkUser(uid uint32) error {
 		return nil
 	}
 	if int64(uid) == unmappedID() {
-		return unavailable(link.OtherUser, "the peer's user has no number in this user namespace, so it cannot be told from strangers")
+		return unavailable(report.OtherUser, "the peer's user has no number in this user namespace, so it cannot be told from strangers")
 	}
-	return unavailable(link.OtherUser, "the peer runs as user %d; to share memory, list each end's user in the other's VERBLINE_SHM_USERS", uid)
+	return unavailable(report.OtherUser, "the peer runs as user %d; to share memory, list each end's user in the other's VERBLINE_SHM_USERS", uid)
 }
 
 // checkListener is the dialer's check of whom it has reached, before it sends anything.
@@ -59,7 +59,7 @@ func (t *Transport) checkListener(fd int, to Address) error {
 		// Anyone who can write to the folder could have made the socket beside the file.
 		var file unix.Stat_t
 		if err := unix.Stat(to.Unix, &file); err != nil {
-			return unavailable(link.NoListener, "%s: %w", to.Unix, err)
+			return unavailable(report.NoListener, "%s: %w", to.Unix, err)
 		}
 		if sameID(peer.Uid, file.Uid) || peer.Uid == 0 {
 			return nil
@@ -80,14 +80,14 @@ func (l *listener) checkDialer(fd int) error {
 	// The socket file's permissions decide as they are now: programs set them after Listen.
 	var file unix.Stat_t
 	if err := unix.Stat(l.address.Unix, &file); err != nil || idOf(&file) != l.beside {
-		return unavailable(link.NoListener, "%s is no longer this listener's socket", l.address.Unix)
+		return unavailable(report.NoListener, "%s is no longer this listener's socket", l.address.Unix)
 	}
 	_, err = unix.Getxattr(l.address.Unix, "system.posix_acl_access", nil)
 	plainMode := errors.Is(err, unix.ENODATA) || errors.Is(err, unix.ENOTSUP)
 	if mayWrite(&file, plainMode, peer.Uid, append(peerGroups(fd), peer.Gid)) {
 		return nil
 	}
-	return unavailable(link.OtherUser, "the mode of %s does not let user %d write to it", l.address.Unix, peer.Uid)
+	return unavailable(report.OtherUser, "the mode of %s does not let user %d write to it", l.address.Unix, peer.Uid)
 }
 
 // mayWrite applies a file's mode to a user. In doubt it says no, which leaves

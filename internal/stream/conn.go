@@ -1,5 +1,9 @@
-// Package stream turns a link into a net.Conn. Deadlines, closing, half-closing
-// and the errors of package net are written here, once for every path.
+// Package stream is the connection above a link. It owns the locks, the stream
+// positions, the deadlines, the loans and closing, once for every path, and it
+// can replace its link while it is in use.
+//
+// A Conn is a net.Conn. Package channel uses the Conn's Sender and Receiver
+// instead of Write and Read, in order to work in the link's own memory.
 package stream
 
 import (
@@ -10,188 +14,88 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/verbline/verbline/internal/link"
 )
 
-// Info is what a connection knows beyond its link.
-type Info struct {
+// Config is what a connection knows beyond its link.
+type Config struct {
 	Network       string
 	Local, Remote net.Addr
-	// Closed, if set, is called once when the connection has closed.
-	Closed func(*Conn)
+	// Linger is how long Close waits for the written bytes to be delivered.
+	Linger time.Duration
 }
 
-// A Conn is a net.Conn over a link, which it owns.
+// A Conn is a reliable byte stream in each direction, over a link that it owns.
 type Conn struct {
-	link   link.Link
-	copier link.Copier
-	sides  [2]side // by link.Direction
-	info   Info
+	recv   Receiver
+	send   Sender
+	config Config
 
-	closing atomic.Bool
-	holds   atomic.Int32 // of the link's memory: one until Close, and one for each Retain
+	closing  atomic.Bool
+	retiring sync.WaitGroup // replaced links that are being closed
 
 	mu         sync.Mutex
+	links      []*heldLink // those that have not been closed, oldest first
 	closed     bool
 	afterClose []func()
 }
 
 // New returns a connection that owns l.
-func New(l link.Link, info Info) *Conn {
-	c := &Conn{link: l, info: info}
-	c.sides[link.Recv].guard = l.Guard(link.Recv)
-	c.sides[link.Send].guard = l.Guard(link.Send)
-	c.copier = link.CopierOf(l)
-	c.holds.Store(1)
+func New(l link.Link, config Config) *Conn {
+	c := &Conn{config: config}
+	c.recv.init(c, link.Recv)
+	c.send.init(c, link.Send)
+	held := c.hold(l)
+	c.recv.use(held)
+	c.send.use(held)
 	return c
 }
 
+// Sender returns the sending half of the connection.
+func (c *Conn) Sender() *Sender { return &c.send }
+
+// Receiver returns the receiving half of the connection.
+func (c *Conn) Receiver() *Receiver { return &c.recv }
+
+// Info describes the link that the connection sends on now.
+func (c *Conn) Info() link.Info { return c.send.held.Load().Info() }
+
 // Read implements net.Conn.
 func (c *Conn) Read(p []byte) (int, error) {
-	s := &c.sides[link.Recv]
-	s.guard.Lock()
-	if s.stop.Load() == 0 && c.copier.Get(p) {
-		s.moved.Add(len(p))
-		s.guard.Unlock()
+	r := &c.recv
+	r.mu.Lock()
+	if r.ready() && r.link.Get(p) {
+		r.position.Add(len(p))
+		r.mu.Unlock()
 		return len(p), nil
 	}
-	n, err := c.read(s, p)
-	s.moved.Add(n)
-	s.guard.Unlock()
+	n, err := r.read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = c.OpError("read", err)
 	}
 	return n, err
 }
 
-func (c *Conn) read(s *side, p []byte) (n int, _ error) {
-	for s.stop.Load() == 0 {
-		for n < len(p) {
-			data, err := c.link.Peek()
-			if data == nil {
-				if err != nil && n == 0 {
-					return 0, err
-				}
-				break
-			}
-			copied := copy(p[n:], data)
-			c.link.Release(copied)
-			n += copied
-		}
-		if n > 0 || len(p) == 0 {
-			return n, nil
-		}
-		if !c.wait(link.Recv) {
-			break
-		}
-		if c.copier.Get(p) {
-			return len(p), nil
-		}
-	}
-	return 0, s.cause()
-}
-
 // Write implements net.Conn.
 func (c *Conn) Write(p []byte) (int, error) {
-	s := &c.sides[link.Send]
-	s.guard.Lock()
-	if s.stop.Load() == 0 && c.copier.Put(p) {
-		s.moved.Add(len(p))
-		s.guard.Unlock()
+	s := &c.send
+	s.mu.Lock()
+	if s.ready() && s.link.Put(p) {
+		s.position.Add(len(p))
+		s.mu.Unlock()
 		return len(p), nil
 	}
-	n, err := c.write(s, p)
-	s.moved.Add(n)
-	s.guard.Unlock()
-	if err != nil {
-		err = c.OpError("write", err)
-	}
-	return n, err
-}
-
-func (c *Conn) write(s *side, p []byte) (n int, _ error) {
-	for going := s.stop.Load() == 0; going; {
-		if n == len(p) {
-			return n, nil
-		}
-		room, err := c.link.Reserve(len(p) - n)
-		if err != nil {
-			return n, err
-		}
-		if room == nil {
-			going = c.wait(link.Send)
-			continue
-		}
-		copied := c.copier.Fill(room, p[n:])
-		// The path may hold bytes back only if another Commit is sure to follow.
-		more := n+copied < len(p) && s.stop.Load() == 0
-		if err := c.link.Commit(copied, more); err != nil {
-			return n, err
-		}
-		if n += copied; n == len(p) {
-			return n, nil
-		}
-		going = more
-	}
-	return n, s.cause()
-}
-
-// wait blocks until the link may have news, and reports whether to go on.
-func (c *Conn) wait(d link.Direction) bool {
-	c.link.Wait(d)
-	return c.sides[d].stop.Load() == 0
-}
-
-// CloseWrite ends the stream that this end writes. The peer reads what was
-// written and then io.EOF. A Write in progress fails with EPIPE.
-func (c *Conn) CloseWrite() error {
-	s := &c.sides[link.Send]
-	before := c.interrupt(link.Send, stopShut)
-	s.guard.Lock()
-	defer s.guard.Unlock()
-	switch {
-	case s.stop.Load()&stopClosed != 0:
-		return c.OpError("close", net.ErrClosed)
-	case before&stopShut != 0:
-		return nil
-	}
-	return c.OpError("close", c.link.CloseWrite())
-}
-
-// Close implements net.Conn. It waits for calls in progress to leave the link.
-func (c *Conn) Close() error {
-	if c.closing.Swap(true) {
-		return c.OpError("close", net.ErrClosed)
-	}
-	for d := range c.sides {
-		c.interrupt(link.Direction(d), stopClosed)
-		c.sides[d].stopTimer()
-	}
-	recv, send := c.sides[link.Recv].guard, c.sides[link.Send].guard
-	recv.Lock()
-	send.Lock()
-	err := c.link.Close()
-	send.Unlock()
-	recv.Unlock()
-	c.Drop()
-	c.mu.Lock()
-	c.closed = true
-	c.mu.Unlock()
-	for _, f := range c.afterClose {
-		f()
-	}
-	if c.info.Closed != nil {
-		c.info.Closed(c)
-	}
-	return c.OpError("close", err)
+	n, err := s.write(p)
+	return n, c.OpError("write", err)
 }
 
 // LocalAddr implements net.Conn.
-func (c *Conn) LocalAddr() net.Addr { return c.info.Local }
+func (c *Conn) LocalAddr() net.Addr { return c.config.Local }
 
 // RemoteAddr implements net.Conn.
-func (c *Conn) RemoteAddr() net.Addr { return c.info.Remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.config.Remote }
 
 // OpError describes a failed operation as package net would, or returns nil.
 func (c *Conn) OpError(op string, err error) error {
@@ -201,5 +105,5 @@ func (c *Conn) OpError(op string, err error) error {
 	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only a bare one lacks its context
 		err = os.NewSyscallError(op, errno)
 	}
-	return &net.OpError{Op: op, Net: c.info.Network, Source: c.info.Local, Addr: c.info.Remote, Err: err}
+	return &net.OpError{Op: op, Net: c.config.Network, Source: c.config.Local, Addr: c.config.Remote, Err: err}
 }

@@ -2,77 +2,83 @@ package stream
 
 import (
 	"net"
+	"sync"
 	"time"
-
-	"github.com/verbline/verbline/internal/link"
 )
+
+// A deadline leaves the clock to a timer, so that reads and writes only test a bit.
+type deadline struct {
+	mu    sync.Mutex
+	at    time.Time // zero unless the timer is running
+	timer *time.Timer
+}
 
 // SetDeadline implements net.Conn.
 func (c *Conn) SetDeadline(t time.Time) error {
-	if err := c.setDeadline(link.Recv, t); err != nil {
+	if err := c.recv.setDeadline(t); err != nil {
 		return err
 	}
-	return c.setDeadline(link.Send, t)
+	return c.send.setDeadline(t)
 }
 
 // SetReadDeadline implements net.Conn.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(link.Recv, t) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.recv.setDeadline(t) }
 
 // SetWriteDeadline implements net.Conn.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(link.Send, t) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.send.setDeadline(t) }
 
-// setDeadline leaves the clock to a timer, so that reads and writes only test a bit.
-func (c *Conn) setDeadline(d link.Direction, t time.Time) error {
-	s := &c.sides[d]
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	stop := s.stop.Load()
-	if stop&stopClosed != 0 {
-		return &net.OpError{Op: "set", Net: c.info.Network, Addr: c.info.Local, Err: net.ErrClosed}
+func (h *half) setDeadline(t time.Time) error {
+	d := &h.deadline
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	state := h.state.Load()
+	if state&stateClosed != 0 {
+		return &net.OpError{Op: "set", Net: h.conn.config.Network, Addr: h.conn.config.Local, Err: net.ErrClosed}
 	}
-	if s.timer != nil && !s.deadline.IsZero() {
-		s.timer.Stop()
-	}
-	s.deadline = time.Time{}
+	d.stopLocked()
 	if !t.IsZero() {
 		left := time.Until(t)
 		if left <= 0 {
-			c.interrupt(d, stopDeadline)
+			h.interrupt(stateExpired)
 			return nil
 		}
-		s.deadline = t
-		if s.timer == nil {
-			s.timer = time.AfterFunc(left, func() { c.expire(d) })
+		d.at = t
+		if d.timer == nil {
+			d.timer = time.AfterFunc(left, h.expire)
 		} else {
-			s.timer.Reset(left)
+			d.timer.Reset(left)
 		}
 	}
-	if stop&stopDeadline != 0 {
-		s.stop.And(^stopDeadline)
+	if state&stateExpired != 0 {
+		h.state.And(^stateExpired)
 	}
 	return nil
 }
 
 // expire runs from the timer, which may have fired for an earlier deadline.
-func (c *Conn) expire(d link.Direction) {
-	s := &c.sides[d]
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.deadline.IsZero() {
+func (h *half) expire() {
+	d := &h.deadline
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.at.IsZero() {
 		return
 	}
-	if left := time.Until(s.deadline); left > 0 {
-		s.timer.Reset(left)
+	if left := time.Until(d.at); left > 0 {
+		d.timer.Reset(left)
 		return
 	}
-	c.interrupt(d, stopDeadline)
+	h.interrupt(stateExpired)
 }
 
-func (s *side) stopTimer() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.deadline = time.Time{}
-	if s.timer != nil {
-		s.timer.Stop()
+func (d *deadline) stop() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.stopLocked()
+}
+
+func (d *deadline) stopLocked() {
+	if !d.at.IsZero() {
+		d.timer.Stop()
+		d.at = time.Time{}
 	}
 }

@@ -1,12 +1,12 @@
 //go:build !amd64 || race
 
-package link
+package wait
 
 import "sync/atomic"
 
 func release(word *uint32) { atomic.StoreUint32(word, 0) }
 
-// A Counter is raised under a Guard, and may be read without it.
+// A Counter is raised under a Mutex, and may be read without it.
 type Counter struct{ n atomic.Uint64 }
 
 // Add raises the counter.

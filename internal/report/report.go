@@ -1,4 +1,6 @@
-package link
+// Package report holds the words in which a path tells its Node why it could not
+// be used, and what has happened to it. The root package gives them to users.
+package report
 
 import "errors"
 
@@ -50,6 +52,7 @@ type Kind string
 
 // The kinds.
 const (
+	EventFallback     Kind = "fallback"
 	EventDeviceUp     Kind = "device_up"
 	EventDeviceDown   Kind = "device_down"
 	EventPortUp       Kind = "port_up"

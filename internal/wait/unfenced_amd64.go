@@ -1,6 +1,6 @@
 //go:build !race
 
-package link
+package wait
 
 import "sync/atomic"
 
@@ -8,7 +8,7 @@ import "sync/atomic"
 // does that, and the compiler keeps stores in order; atomic.Store would add a fence.
 func release(word *uint32) { *word = 0 }
 
-// A Counter is raised under a Guard, and may be read without it.
+// A Counter is raised under a Mutex, and may be read without it.
 type Counter struct{ n uint64 }
 
 // Add raises the counter, with one store and no fence.

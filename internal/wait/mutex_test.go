@@ -1,4 +1,4 @@
-package link
+package wait
 
 import (
 	"context"
@@ -9,38 +9,38 @@ import (
 )
 
 // A lost turn would leave a goroutine blocked, which synctest reports.
-func TestGuardExcludesWhileWaitersGiveUp(t *testing.T) {
+func TestMutexExcludesWhileWaitersGiveUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var g Guard
-		g.Init()
+		var m Mutex
+		m.Init()
 		inside, entries := false, 0
 		var all sync.WaitGroup
 		for worker := range 8 {
 			all.Go(func() {
 				for range 500 {
 					if worker%2 == 0 {
-						g.Lock()
+						m.Lock()
 						entries++
 					} else {
 						ctx, cancel := context.WithCancel(t.Context())
 						all.Go(cancel)
-						if !g.LockUnless(ctx.Done()) {
+						if !m.LockUnless(ctx.Done()) {
 							continue
 						}
 					}
-					if inside || g.TryLock() {
-						t.Error("two hold the guard")
+					if inside || m.TryLock() {
+						t.Error("two hold the mutex")
 					}
 					inside = true
 					runtime.Gosched()
 					inside = false
-					g.Unlock()
+					m.Unlock()
 				}
 			})
 		}
 		all.Wait()
-		if entries != 2000 || !g.TryLock() {
-			t.Errorf("%d entries, and the guard may still be held", entries)
+		if entries != 2000 || !m.TryLock() {
+			t.Errorf("%d entries, and the mutex may still be held", entries)
 		}
 	})
 }

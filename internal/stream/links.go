@@ -1,0 +1,100 @@
+package stream
+
+import (
+	"net"
+	"slices"
+	"sync/atomic"
+
+	"github.com/verbline/verbline/internal/link"
+)
+
+// A heldLink is a link with a count of the holds on its memory: one until the
+// link has been closed, and one for each loan.
+type heldLink struct {
+	link.Link
+	holds atomic.Int32
+	kept  atomic.Bool // it stays open when it is replaced
+}
+
+func (l *heldLink) retain() { l.holds.Add(1) }
+
+func (l *heldLink) release() {
+	if l.holds.Add(-1) == 0 {
+		l.Free()
+	}
+}
+
+// hold makes the connection the owner of l.
+func (c *Conn) hold(l link.Link) *heldLink {
+	held := &heldLink{Link: l}
+	held.retain()
+	c.mu.Lock()
+	c.links = append(c.links, held)
+	c.mu.Unlock()
+	l.Bind(link.Owner{SendLock: &c.send.mu})
+	return held
+}
+
+// KeepLink is Info for a caller that goes on using the link's Fabric. That link
+// then stays open until Close, even if the stream moves to another.
+func (c *Conn) KeepLink() link.Info {
+	held := c.send.held.Load()
+	held.kept.Store(true)
+	return held.Info()
+}
+
+// Suspend is the first step of replacing the link, and both ends take it. Calls
+// wait from now until Replace, though deadlines and Close still end them. Suspend
+// returns how many bytes this end has sent, which the peer needs for its Replace.
+func (c *Conn) Suspend() (sent uint64) {
+	for _, h := range c.halves() {
+		h.interrupt(stateSuspended)
+		h.mu.Lock()   // waits for the call in progress to leave the link
+		h.mu.Unlock() //nolint:staticcheck // the empty section is that wait
+	}
+	return c.send.Position()
+}
+
+// Replace continues a suspended connection on next, which it takes over. The
+// old link still delivers the first peerSent bytes of the incoming stream, and is
+// closed once they have been read.
+func (c *Conn) Replace(next link.Link, peerSent uint64) error {
+	r, s := &c.recv, &c.send
+	for _, h := range c.halves() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+	}
+	if r.isClosed() || s.isClosed() {
+		link.Discard(next)
+		return net.ErrClosed
+	}
+	// The peer needs the bytes that the old link may be holding back. If that
+	// link has failed, the peer's reader learns so from its own end.
+	_ = s.link.CloseWrite()
+	held := c.hold(next)
+	s.use(held)
+	if s.more = false; s.state.Load()&stateShut != 0 {
+		_ = next.CloseWrite()
+	}
+	r.later = append(r.later, successor{held, peerSent})
+	r.state.Or(stateBehind)
+	r.catchUp()
+	for _, h := range c.halves() {
+		h.state.And(^stateSuspended)
+		h.resumed.Notify()
+	}
+	return nil
+}
+
+// retire closes a link that neither half uses any more.
+func (c *Conn) retire(old *heldLink) {
+	if old.kept.Load() {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.links = slices.DeleteFunc(c.links, func(l *heldLink) bool { return l == old })
+	c.retiring.Go(func() { _ = c.closeLink(old) }) // the peer's reader reports any loss
+}
+
+func (c *Conn) halves() [2]*half { return [2]*half{&c.recv.half, &c.send.half} }

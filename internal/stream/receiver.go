@@ -1,0 +1,107 @@
+package stream
+
+import "context"
+
+// A Receiver is the receiving half of a connection. Its caller holds it, by Lock
+// or by Reclaim. Errors are bare: the caller names the operation with Conn.OpError.
+type Receiver struct {
+	half
+	later []successor // the links that follow the one being read; guarded by mu
+}
+
+// A successor is a link that carries the incoming stream from a position on.
+type successor struct {
+	link *heldLink
+	from uint64
+}
+
+// Peek waits for the stream's next bytes, and lends them until Release. The
+// bytes of one Commit are never split between Peeks, except by a partial Release.
+func (r *Receiver) Peek(ctx context.Context) ([]byte, error) {
+	for {
+		if r.state.Load() != 0 || ctx.Err() != nil {
+			if err := r.prepare(ctx); err != nil {
+				return nil, err
+			}
+		}
+		if data, err := r.link.Peek(); data != nil || err != nil {
+			return data, err
+		}
+		r.wait(ctx)
+	}
+}
+
+// Release consumes the first n bytes that Peek lent.
+func (r *Receiver) Release(n int) {
+	r.link.Release(n)
+	r.position.Add(n)
+}
+
+// prepare is Check, and moves on from links that have been read to their end.
+func (r *Receiver) prepare(ctx context.Context) error {
+	err := r.Check(ctx)
+	if err == nil {
+		r.catchUp()
+	}
+	return err
+}
+
+func (r *Receiver) catchUp() {
+	for len(r.later) > 0 && r.Position() >= r.later[0].from {
+		old := r.held.Load()
+		r.use(r.later[0].link)
+		r.conn.retire(old)
+		if r.later = r.later[1:]; len(r.later) == 0 {
+			r.later = nil
+			r.state.And(^stateBehind)
+		}
+		r.wakeLink() // an interruption may have gone to the old link
+	}
+}
+
+// read is Conn.Read without the shortcut. The caller has taken mu, and read releases it.
+func (r *Receiver) read(p []byte) (n int, err error) {
+	ctx := context.Background()
+	if r.taken {
+		if err := r.queue(ctx, true); err != nil {
+			return 0, err
+		}
+	}
+	defer r.mu.Unlock()
+	if len(p) == 0 {
+		return 0, r.failure(ctx)
+	}
+	for {
+		if r.state.Load() != 0 {
+			if err := r.prepare(ctx); err != nil {
+				return 0, err
+			}
+		}
+		if n, err = r.gather(p); n > 0 || err != nil {
+			return n, err
+		}
+		r.link.Wait(r.direction)
+		if r.state.Load() == 0 && r.link.Get(p) {
+			r.position.Add(len(p))
+			return len(p), nil
+		}
+	}
+}
+
+// gather copies what has arrived, without waiting. An error that follows some
+// bytes is left for the next call.
+func (r *Receiver) gather(p []byte) (n int, _ error) {
+	for n < len(p) {
+		data, err := r.link.Peek()
+		if data == nil {
+			if n == 0 {
+				return 0, err
+			}
+			break
+		}
+		copied := copy(p[n:], data)
+		r.Release(copied)
+		n += copied
+	}
+	return n, nil
+}
