@@ -6,12 +6,12 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
-	"os/user"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/quota"
 )
@@ -86,7 +86,7 @@ func (c Config) resolve() (Config, error) {
 	var r resolver
 	fill(&r, "Paths", "VERBLINE_PATHS", &c.Paths, len(c.Paths) > 0, ParsePaths, checkPaths)
 	fill(&r, "SHMUsers", "VERBLINE_SHM_USERS", &c.SHMUsers, c.SHMUsers != nil, parseList, func(names []string) error {
-		_, err := lookupUsers(names)
+		_, err := sys.LookupUsers(names)
 		return err
 	})
 	fill(&r, "SoftRoCE", "VERBLINE_SOFT_ROCE", &c.SoftRoCE, c.SoftRoCE.IsValid(), parseAddr, checkUnicast)
@@ -206,22 +206,4 @@ func checkUnicast(addr netip.Addr) error {
 		return fmt.Errorf("%v is not the address of one interface", addr)
 	}
 	return nil
-}
-
-func lookupUsers(names []string) ([]uint32, error) {
-	var ids []uint32
-	for _, name := range names {
-		id, err := strconv.ParseUint(name, 10, 32)
-		if err != nil {
-			var found *user.User
-			if found, err = user.Lookup(name); err == nil {
-				id, err = strconv.ParseUint(found.Uid, 10, 32)
-			}
-		}
-		if err != nil {
-			return nil, fmt.Errorf("%q is neither a known user nor a user's number", name)
-		}
-		ids = append(ids, uint32(id))
-	}
-	return ids, nil
 }

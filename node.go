@@ -12,6 +12,7 @@ import (
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
@@ -69,7 +70,7 @@ func open(config Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	users, err := lookupUsers(config.SHMUsers)
+	users, err := sys.LookupUsers(config.SHMUsers)
 	if err != nil {
 		return nil, err
 	}

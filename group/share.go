@@ -5,12 +5,11 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
-	"os/user"
-	"strconv"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/cgroup"
 	"github.com/verbline/verbline/internal/mesh"
+	"github.com/verbline/verbline/internal/sys"
+	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -46,9 +45,9 @@ func (j *joining) share(ctx context.Context, g *Group, key []byte) error {
 		return err
 	}
 	if meeting.Leader() == j.Rank {
-		room, limited := cgroup.MemoryAvailable()
-		if err := mesh.CheckMemory(plan, room, limited); err != nil {
-			return err
+		if err := sys.CheckMemory(plan.Total()); err != nil {
+			return fmt.Errorf("the shared segment for %d ranks takes %s; lower VERBLINE_MAX_FRAG_SIZE or VERBLINE_EAGER_LIMIT, "+
+				"or give the job more memory: %w", plan.Procs, units.Bytes(plan.Total()), err)
 		}
 	}
 	if g.charge, err = j.Node.Quota().Charge("shm", quota.SharedBytes, plan.Total()); err != nil {
@@ -70,11 +69,11 @@ func (j *joining) meet(ctx context.Context, settings verbline.Config, key []byte
 	if settings.Paths[0] != verbline.PathSHM {
 		return nil, nil
 	}
-	users, err := userIDs(settings.SHMUsers)
+	users, err := sys.LookupUsers(settings.SHMUsers)
 	if err != nil {
 		return nil, err
 	}
-	meeting, err := mesh.Meet(ctx, mesh.Invitation{Key: key, Rank: j.Rank, Users: users})
+	meeting, err := mesh.Meet(ctx, mesh.Invitation{Key: key, Rank: j.Rank, Users: append(users, uint32(os.Geteuid()))})
 	if err == nil || len(settings.Paths) == 1 || ctx.Err() != nil {
 		return meeting, err
 	}
@@ -82,25 +81,6 @@ func (j *joining) meet(ctx context.Context, settings verbline.Config, key []byte
 		settings.Logger.Warn("rank shares no segment", "rank", j.Rank, "err", err)
 	}
 	return nil, nil
-}
-
-// userIDs returns this process's user, and those named.
-func userIDs(names []string) ([]uint32, error) {
-	ids := []uint32{uint32(os.Geteuid())}
-	for _, name := range names {
-		id, err := strconv.ParseUint(name, 10, 32)
-		if err != nil {
-			var u *user.User
-			if u, err = user.Lookup(name); err == nil {
-				id, err = strconv.ParseUint(u.Uid, 10, 32)
-			}
-		}
-		if err != nil {
-			return nil, fmt.Errorf("VERBLINE_SHM_USERS: %w", err)
-		}
-		ids = append(ids, uint32(id))
-	}
-	return ids, nil
 }
 
 // neighbours returns the ranks with the same leader as p, which is self's.

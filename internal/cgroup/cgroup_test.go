@@ -240,7 +240,7 @@ func TestHeadroom(t *testing.T) {
 		if cores, limited := s.cpuLimit(); cores != test.cores || limited != test.limited {
 			t.Errorf("%s: CPU limit is %v, %v", name, cores, limited)
 		}
-		if bytes, limited := s.memoryAvailable(); bytes != test.bytes || limited != test.limited {
+		if bytes, limited := s.MemoryAvailable(); bytes != test.bytes || limited != test.limited {
 			t.Errorf("%s: memory available is %v, %v", name, bytes, limited)
 		}
 	}

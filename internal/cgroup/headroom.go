@@ -37,9 +37,7 @@ const noMemoryLimit = 1 << 62
 // MemoryAvailable returns how many more bytes this process's cgroup and its
 // visible ancestors admit, counting the page cache that the kernel would
 // reclaim as free. It returns false if none of them limits memory.
-func MemoryAvailable() (int64, bool) { return Host.memoryAvailable() }
-
-func (s System) memoryAvailable() (bytes int64, limited bool) {
+func (s System) MemoryAvailable() (bytes int64, limited bool) {
 	own, err := s.OfProcess("memory", 0)
 	if err != nil {
 		return 0, false

@@ -1,10 +1,7 @@
 package mesh
 
 import (
-	"errors"
-	"runtime"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/verbline/verbline/internal/pool"
@@ -69,20 +66,6 @@ func TestBadPlans(t *testing.T) {
 	}
 }
 
-func TestCheckMemory(t *testing.T) {
-	small := mustPlan(t, 2, 4<<10, 64<<10)
-	if err := errors.Join(CheckMemory(small, 0, false), CheckMemory(small, small.Total(), true)); err != nil {
-		t.Error(err)
-	}
-	if err := CheckMemory(small, small.Total()-1, true); !errors.Is(err, syscall.ENOMEM) || !strings.Contains(err.Error(), "cgroup") {
-		t.Errorf("beyond the cgroup: %v", err)
-	}
-	if err := CheckMemory(Plan{MaxProcs, 1 << 30, 1 << 30}, 0, false); runtime.GOOS == "linux" && !errors.Is(err, syscall.ENOMEM) {
-		t.Errorf("beyond the host: %v", err)
-	}
-}
-
-// FuzzPlan checks that the layout uses the planned size up to its last page.
 func FuzzPlan(f *testing.F) {
 	f.Add(uint8(16), uint16(4096), uint16(65535))
 	f.Add(uint8(255), uint16(417), uint16(417))

@@ -6,91 +6,58 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-)
 
-// A file that could shrink would turn a peer's ftruncate into our SIGBUS.
-const sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
+	"github.com/verbline/verbline/internal/sys"
+)
 
 // Create maps a new memfd of a fixed size, and returns it for passing to other
 // processes. The first allocated bytes have their pages; the rest get theirs
 // from Populate. The caller closes the file, which the segment does not need.
-func Create(name string, size, allocated int) (*Segment, *os.File, error) {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return nil, nil, os.NewSyscallError("memfd_create", err)
-	}
-	segment, err := prepare(fd, size, allocated)
-	if err != nil {
-		_ = unix.Close(fd)
+func Create(name string, size, allocated int) (segment *Segment, file *os.File, err error) {
+	if file, err = sys.NewMemfd(name, size); err != nil {
 		return nil, nil, err
 	}
-	return segment, os.NewFile(uintptr(fd), name), nil
-}
-
-func prepare(fd, size, allocated int) (*Segment, error) {
-	if err := retry(func() error { return unix.Ftruncate(fd, int64(size)) }); err != nil {
-		return nil, os.NewSyscallError("ftruncate", err)
-	}
+	fd := int(file.Fd())
+	err = sys.AddSeals(fd, unix.F_SEAL_SEAL)
 	// A signal undoes the whole of an fallocate, so a large one might never end.
 	const step = 256 << 10
-	for at := 0; at < allocated; at += step {
-		if err := retry(func() error { return unix.Fallocate(fd, 0, int64(at), int64(min(step, allocated-at))) }); err != nil {
-			return nil, os.NewSyscallError("fallocate", err)
-		}
+	for at := 0; at < allocated && err == nil; at += step {
+		err = os.NewSyscallError("fallocate", retry(func() error { return unix.Fallocate(fd, 0, int64(at), int64(min(step, allocated-at))) }))
 	}
-	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, sizeSeals|unix.F_SEAL_SEAL); err != nil {
-		return nil, os.NewSyscallError("seal", err)
+	if err == nil {
+		segment, err = mapSegment(fd, size)
 	}
-	return mapSegment(fd, size, unix.MAP_SHARED)
+	if err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	return segment, file, nil
 }
 
 // Attach maps a file that another process made with Create. It refuses one of
 // another size, and one that its maker could use to make this process fault.
 func Attach(f *os.File, size int) (*Segment, error) {
-	raw, err := f.SyscallConn()
+	fd := int(f.Fd())
+	actual, err := sys.SealedSize(fd)
 	if err != nil {
 		return nil, err
 	}
-	var segment *Segment
-	if failed := raw.Control(func(fd uintptr) { segment, err = attach(int(fd), size) }); failed != nil {
-		return nil, failed
-	}
-	return segment, err
-}
-
-func attach(fd, size int) (*Segment, error) {
-	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err != nil || seals&sizeSeals != sizeSeals {
-		return nil, errors.New("the peer's segment is not a memfd with a sealed size")
-	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(fd, &stat); err != nil {
-		return nil, os.NewSyscallError("fstat", err)
-	}
-	if stat.Size != int64(size) {
-		return nil, fmt.Errorf("the peer's segment has %d bytes, not %d", stat.Size, size)
+	if actual != int64(size) {
+		return nil, fmt.Errorf("the peer's segment has %d bytes, not %d", actual, size)
 	}
 	// A hole in huge pages faults when the host has none to spare.
-	var fs unix.Statfs_t
-	if err := unix.Fstatfs(fd, &fs); err != nil || fs.Type != unix.TMPFS_MAGIC {
+	if inMemory, huge := sys.Backing(fd); huge || !inMemory {
 		return nil, errors.New("the peer's segment is not ordinary shared memory")
 	}
-	return mapSegment(fd, size, unix.MAP_SHARED)
+	return mapSegment(fd, size)
 }
 
 // Private maps size zeroed bytes for this process alone.
-func Private(size int) (*Segment, error) {
-	return mapSegment(-1, size, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-}
+func Private(size int) (*Segment, error) { return mapSegment(-1, size) }
 
-func mapSegment(fd, size, flags int) (*Segment, error) {
-	mem, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, flags)
+func mapSegment(fd, size int) (*Segment, error) {
+	mem, err := sys.Map(fd, size, true)
 	if err != nil {
-		return nil, os.NewSyscallError("mmap", err)
-	}
-	if err := unix.Madvise(mem, unix.MADV_DONTFORK); err != nil {
-		_ = unix.Munmap(mem)
-		return nil, os.NewSyscallError("madvise", err)
+		return nil, err
 	}
 	return &Segment{mem: mem}, nil
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 func shared(t *testing.T, r *Region, rights Rights) Files {
@@ -83,7 +84,7 @@ func memfd(t *testing.T, seals int) *os.File {
 	check(t, err)
 	f := os.NewFile(uintptr(fd), "test")
 	t.Cleanup(func() { _ = f.Close() })
-	check(t, errors.Join(f.Truncate(4096), addSeals(fd, seals)))
+	check(t, errors.Join(f.Truncate(4096), sys.AddSeals(fd, seals)))
 	return f
 }
 
