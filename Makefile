@@ -3,8 +3,11 @@
 
 DURATION ?= 10m
 MODULES := . integration
+# The packages whose code or tests import internal/wait, directly or not.
+POLLING = $$(go list -test -f '{{$$p := .ForTest}}{{if $$p}}{{range .Deps}}{{$$p}} {{.}}{{"\n"}}{{end}}{{end}}' ./... | \
+	awk '$$2 ~ /internal\/wait$$/ {print $$1}' | sort -u) ./internal/wait
 
-.PHONY: help test race lint lint-scripts cross test-integration test-kernel test-kernel-long test-arm64 soak compare dist test-dist ci
+.PHONY: help test race lint lint-scripts cross test-procs test-compat test-integration test-kernel test-kernel-long test-arm64 soak compare dist test-dist ci
 
 # The suites compete for cores, and the guests' timers notice.
 .NOTPARALLEL:
@@ -17,6 +20,10 @@ test: ## the tests that need only Go
 
 race: ## the same tests under the race detector
 	go test -race ./...
+
+# The waiting policy takes other branches with one processor, and with many.
+test-procs: ## the tests of the packages that poll, at GOMAXPROCS 1 and 16
+	for procs in 1 16; do GOMAXPROCS=$$procs go test -count=1 -p 2 -parallel 2 $(POLLING) || exit; done
 
 lint: ## gofmt, go vet and golangci-lint on both modules, tests included
 	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l .) && test -z "$$unformatted" || \
@@ -35,7 +42,11 @@ cross: ## build without cgo: for this system, linux/arm64, darwin and windows
 	CGO_ENABLED=0 GOOS=windows GOARCH=amd64 go build ./...
 
 test-integration: ## the tests that need root or other programs; uses sudo
-	go -C integration test -exec '"$(CURDIR)/.ci/as-root"' ./...
+	go -C integration test -exec '"$(CURDIR)/.ci/as-root"' $$(go -C integration list ./... | grep -v /compat)
+
+# Most of these tests wait for an idle connection to shrink, so several run at once.
+test-compat: ## this tree against each release in integration/compat/releases.txt
+	go -C integration test -count=1 -parallel=8 ./compat
 
 test-kernel: ## the tests on the kernel's RDMA stack, in two guests
 	scripts/test-kernel

@@ -24,6 +24,7 @@ jobs:
         targets:
           - lint cross
           - test race test-arm64
+          - test-procs test-compat
           - test-integration soak DURATION=30s
           - test-kernel
     # The guests boot Debian's kernel, and integration/ makes network namespaces.
@@ -32,6 +33,8 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # test-compat builds the releases from history
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/setup
       - run: make ${{ matrix.targets }}
