@@ -49,6 +49,8 @@ linters:
             - $gostd
             - golang.org/x/
             - github.com/verbline/verbline/internal/verbs
+            - github.com/verbline/verbline/internal/hostaddr
+            - github.com/verbline/verbline/internal/sys
             - github.com/verbline/verbline/internal/pool
             - github.com/verbline/verbline/internal/units
         leaves:

@@ -23,7 +23,7 @@ import (
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
-	"github.com/verbline/verbline/internal/verbs/softroce"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -259,14 +259,14 @@ func accessRemotely(ctx context.Context, node *verbline.Node, a, b net.Conn) err
 
 // lossyFabric returns a load on two software devices whose network, in memory, loses packets.
 func lossyFabric(t *testing.T) func() error {
-	network := softroce.NewNetwork(rand.Uint64())
+	network := simnet.NewNetwork(rand.Uint64())
 	t.Cleanup(network.Close)
-	network.SetFaults(softroce.Faults{Loss: 0.01})
+	network.SetFaults(simnet.Faults{Loss: 0.01})
 	var engines [2]*rdma.Engine
 	var host netip.Addr
 	for i := range engines {
 		host = bench.RandomLoopback()
-		driver, err := network.Attach(host, softroce.Profile{})
+		driver, err := network.Attach(host, simnet.Profile{})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/hostaddr"
 )
 
 // A Launcher returns the command for a new process that calls Work.
@@ -126,17 +127,9 @@ func Local(ctx context.Context, node *verbline.Node, launch Launcher, o Options)
 // onAnyInterface tries this machine's own addresses until one works. The
 // kernel's devices serve no loopback address.
 func onAnyInterface(try func(netip.Addr) (subject, error)) (subject, error) {
-	addrs, err := net.InterfaceAddrs()
-	if err != nil {
-		return subject{}, err
-	}
 	var first error
-	for _, addr := range addrs {
-		prefix, err := netip.ParsePrefix(addr.String())
-		if err != nil || !prefix.Addr().IsGlobalUnicast() {
-			continue
-		}
-		s, err := try(prefix.Addr())
+	for _, a := range hostaddr.Global() {
+		s, err := try(a.Addr())
 		if err == nil {
 			return s, nil
 		}

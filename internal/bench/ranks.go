@@ -13,6 +13,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/group"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 )
 
 // MaxRanks is the most processes that Ranks starts.
@@ -77,7 +78,7 @@ func (r rankSet) join(ctx context.Context, path verbline.Path) (subject, error) 
 	_ = spare.Close()
 	label := Row{Ranks: len(r)}
 	if path == verbline.PathRDMA {
-		label.Device, label.Software = "soft0", true
+		label.Device, label.Software = softroce.DeviceName, true
 	}
 	err = r.each(func(rank int, child *Child) error {
 		o := shared

@@ -19,13 +19,14 @@ import (
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
 )
 
 // A host is one end of a simulated fabric.
 type host struct {
-	driver  *softroce.Driver
+	driver  *simnet.Device
 	engine  *rdma.Engine
 	quota   *quota.Group
 	regions region.Registry
@@ -34,7 +35,7 @@ type host struct {
 // A rig is an owner and a holder on a simulated fabric, with a simulated clock.
 type rig struct {
 	*testing.T
-	network       *softroce.Network
+	network       *simnet.Network
 	owner, holder *host
 	listener      *rdma.Listener
 	region        *region.Region // the owner's, filled with ones
@@ -42,9 +43,9 @@ type rig struct {
 
 const rigRegionSize = 1 << 20
 
-func simulate(t *testing.T, owner, holder softroce.Profile, body func(*rig)) {
+func simulate(t *testing.T, owner, holder simnet.Profile, body func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{T: t, network: softroce.NewNetwork(1)}
+		r := &rig{T: t, network: simnet.NewNetwork(1)}
 		t.Cleanup(func() { r.network.Close() })
 		r.owner, r.holder = r.attachHost("192.0.2.1", owner), r.attachHost("192.0.2.2", holder)
 		r.listener = r.owner.engine.Listen(netip.AddrPortFrom(r.owner.driver.Addr(), 0), false, r.owner.quota)
@@ -62,7 +63,7 @@ func (r *rig) check(err error) {
 	}
 }
 
-func (r *rig) attachHost(address string, profile softroce.Profile) *host {
+func (r *rig) attachHost(address string, profile simnet.Profile) *host {
 	driver, err := r.network.Attach(netip.MustParseAddr(address), profile)
 	r.check(err)
 	h := &host{driver: driver, quota: quota.NewRoot()}
@@ -135,14 +136,14 @@ func read(ctx context.Context, remote *Remote, p []byte) error {
 func all(p []byte, value byte) bool { return bytes.Count(p, []byte{value}) == len(p) }
 
 func TestReadsBeyondTheDepthQueue(t *testing.T) {
-	shallow := softroce.Profile{ResponderResources: 1, InitiatorDepth: 1}
-	for name, profiles := range map[string][2]softroce.Profile{
+	shallow := simnet.Profile{ResponderResources: 1, InitiatorDepth: 1}
+	for name, profiles := range map[string][2]simnet.Profile{
 		"shallow owner": {shallow, {}}, "shallow holder": {{}, shallow}, "iWARP": {{IWARP: true}, {IWARP: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, profiles[0], profiles[1], func(r *rig) {
 				remote := r.attach(r.connect(), region.ReadOnly)
-				r.network.SetFaults(softroce.Faults{Delay: time.Millisecond})
+				r.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
 				var readers sync.WaitGroup
 				for range 2 * slotCount {
 					readers.Go(func() {
@@ -159,9 +160,9 @@ func TestReadsBeyondTheDepthQueue(t *testing.T) {
 }
 
 func TestTimedOutReadLeavesItsBuffer(t *testing.T) {
-	simulate(t, softroce.Profile{}, softroce.Profile{}, func(r *rig) {
+	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
 		remote := r.attach(r.connect(), region.ReadOnly)
-		r.network.SetFaults(softroce.Faults{Delay: 500 * time.Millisecond})
+		r.network.SetFaults(simnet.Faults{Delay: 500 * time.Millisecond})
 		timed := func(p []byte) (time.Duration, error) {
 			ctx, cancel := context.WithTimeout(r.Context(), 50*time.Millisecond)
 			defer cancel()
@@ -186,7 +187,7 @@ func TestTimedOutReadLeavesItsBuffer(t *testing.T) {
 }
 
 func TestSilentOwnerEndsReadsInPlace(t *testing.T) {
-	simulate(t, softroce.Profile{}, softroce.Profile{}, func(r *rig) {
+	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
 		remote, local := r.attach(r.connect(), region.ReadOnly), r.newRegion(r.holder)
 		r.network.Blackhole(r.owner.driver.Addr(), true)
 		done := make(chan error)
@@ -202,7 +203,7 @@ func TestSilentOwnerEndsReadsInPlace(t *testing.T) {
 }
 
 func TestNoAtomics(t *testing.T) {
-	for _, profiles := range [][2]softroce.Profile{{{NoAtomics: true}, {}}, {{}, {NoAtomics: true}}} {
+	for _, profiles := range [][2]simnet.Profile{{{NoAtomics: true}, {}}, {{}, {NoAtomics: true}}} {
 		simulate(t, profiles[0], profiles[1], func(r *rig) {
 			remote := r.attach(r.connect(), region.ReadWrite)
 			if _, err := remote.Atomic(r.Context(), region.Access{Verb: link.FetchAdd}); !errors.Is(err, errors.ErrUnsupported) {
@@ -214,7 +215,7 @@ func TestNoAtomics(t *testing.T) {
 }
 
 func TestDeviceEnforcesReadOnly(t *testing.T) {
-	simulate(t, softroce.Profile{}, softroce.Profile{}, func(r *rig) {
+	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
 		honest, faulty := r.attach(r.connect(), region.ReadWrite), r.attach(r.connect(), region.ReadOnly)
 		faulty.rights = region.ReadWrite
 		if err := Transfer(r.Context(), faulty, link.Write, []Range{{0, []byte{2}}}); err == nil || !all(r.region.Bytes(), 1) {
@@ -225,7 +226,7 @@ func TestDeviceEnforcesReadOnly(t *testing.T) {
 }
 
 func TestOneRegistrationServesAllPeers(t *testing.T) {
-	simulate(t, softroce.Profile{}, softroce.Profile{}, func(r *rig) {
+	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
 		channels := []*Channel{r.connect(), r.connect(), r.connect()}
 		before := r.owner.registrations()
 

@@ -133,7 +133,7 @@ func TestSpinningLeavesThePollerAsleep(t *testing.T) {
 		s, r := record(t, p, 10, 1)
 		for range 1000 {
 			spinFor(t, s, r)
-			pass(leaseTime / 10)
+			pass(rearmDelay / 10)
 		}
 		r.expect(t, sequence(1000)...)
 		if stats := p.Stats(); stats.Wakeups != 1 || stats.Arms != 1 {
@@ -142,9 +142,9 @@ func TestSpinningLeavesThePollerAsleep(t *testing.T) {
 
 		// A completion that nobody waits for is served, and then all is quiet.
 		cqOf(s).complete(1, 1000)
-		pass(leaseTime)
+		pass(rearmDelay)
 		r.expect(t, sequence(1001)...)
-		pass(2 * leaseTime)
+		pass(2 * rearmDelay)
 		before := p.Stats()
 		pass(time.Hour)
 		if after := p.Stats(); after != before {
@@ -156,8 +156,8 @@ func TestSpinningLeavesThePollerAsleep(t *testing.T) {
 	})
 }
 
-// The clock stands still here, so the lease timer cannot help.
-func TestParkedReaderNeverWaitsForALease(t *testing.T) {
+// The clock stands still here, so the rearm timer cannot help.
+func TestParkedReaderNeverWaitsForTheRearmTimer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newFake(t, 100, 1).pool(Config{})
 		spinner, rs := record(t, p, 10, 1)
@@ -176,7 +176,7 @@ func TestParkedReaderNeverWaitsForALease(t *testing.T) {
 	})
 }
 
-func TestStalledSpinnerLosesItsLease(t *testing.T) {
+func TestQueueOfAStalledSpinnerIsArmed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newFake(t, 100, 1).pool(Config{})
 		spinner, _ := record(t, p, 10, 1)
@@ -184,7 +184,7 @@ func TestStalledSpinnerLosesItsLease(t *testing.T) {
 		sleeper.Park()
 		if !spinner.Spin(eagerWaiter(), func() bool {
 			cqOf(spinner).complete(1, 0)
-			pass(leaseTime)
+			pass(rearmDelay)
 			cqOf(sleeper).complete(2, 1)
 			synctest.Wait()
 			r.expect(t, 1)

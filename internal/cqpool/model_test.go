@@ -7,8 +7,8 @@ import (
 	"testing"
 )
 
-// This file models duty.go, one shared access to a step, and visits every
-// state that a device, the poller, the lease timer and two readers can reach.
+// This file models arming.go, one shared access to a step, and visits every
+// state that a device, the poller, the rearm timer and two readers can reach.
 
 // A step is a place in the code.
 type step uint8
@@ -33,19 +33,19 @@ const (
 	spinCheck
 	endSpin
 	park
-	coverArmed
-	coverSpin
-	coverSleep
+	recheckArmed
+	recheckSpin
+	recheckSleep
 	parked
 	finished
 )
 
 var stepNames = [...]string{
 	idle: "wake", lock: "lock", clearArmed: "clear armed", checkArmed: "check armed under the lock",
-	firstLook: "drain", serveSpin: "serve: read spinners", serveSleep: "serve: read sleepers", arm: "arm",
+	firstLook: "drain", serveSpin: "serve: read spinners", serveSleep: "serve: read parked", arm: "arm",
 	setArmed: "set armed", secondLook: "drain again", unlock: "unlock", begin: "begin to wait",
 	tryLock: "try the lock", spinPoll: "poll", spinCheck: "check ready", endSpin: "leave Spin",
-	park: "enter Park", coverArmed: "cover: read armed", coverSpin: "cover: read spinners", coverSleep: "cover: read sleepers",
+	park: "enter Park", recheckArmed: "armIfUnpolled: read armed", recheckSpin: "armIfUnpolled: read spinners", recheckSleep: "armIfUnpolled: read parked",
 	parked: "parked", finished: "finished",
 }
 
@@ -58,7 +58,7 @@ const (
 var threadNames = [...]string{"reader 0", "reader 1", "poller", "timer"}
 
 type thread struct {
-	at, resume step // resume follows cover or unlock
+	at, resume step // resume follows armIfUnpolled or unlock
 }
 
 type world struct {
@@ -70,8 +70,8 @@ type world struct {
 	deviceArmed bool
 	events      int8
 
-	locked, armed, spun, lease bool
-	spinners, sleepers         int8
+	locked, armed, spun, rearm bool
+	spinners, parked           int8
 }
 
 // A flaw is a part of the protocol to leave out.
@@ -82,7 +82,7 @@ const (
 	noSecondLook     flaw = "no second look"
 	noCoverInPark    flaw = "Park does not arm"
 	noCoverAfterSpin flaw = "the last spinner does not arm"
-	noLeaseTimer     flaw = "a lease has no timer"
+	noRearmTimer     flaw = "an unarmed queue has no timer"
 )
 
 func (w *world) drain() {
@@ -113,8 +113,8 @@ func (w world) moves(id int, f flaw) []world {
 			w.events--
 			return to(lock)
 		}
-		if id == timer && w.lease {
-			w.lease = false
+		if id == timer && w.rearm {
+			w.rearm = false
 			return to(lock)
 		}
 	case lock:
@@ -129,7 +129,7 @@ func (w world) moves(id int, f flaw) []world {
 		if w.armed {
 			return to(unlock)
 		}
-		w.lease = w.lease && id == timer
+		w.rearm = w.rearm && id == timer
 		return either(id == timer, firstLook, arm)
 	case firstLook:
 		w.drain()
@@ -140,10 +140,10 @@ func (w world) moves(id int, f flaw) []world {
 		if t.at == serveSpin && w.spinners == 0 {
 			return to(serveSleep)
 		}
-		if t.at == serveSleep && w.sleepers > 0 {
+		if t.at == serveSleep && w.parked > 0 {
 			return to(arm)
 		}
-		w.lease = f != noLeaseTimer
+		w.rearm = f != noRearmTimer
 		return to(unlock)
 	case arm:
 		w.deviceArmed = true
@@ -188,22 +188,22 @@ func (w world) moves(id int, f flaw) []world {
 		return append(again, to(endSpin)...)
 	case endSpin:
 		w.spinners--
-		return either(f == noCoverAfterSpin, t.resume, coverArmed)
+		return either(f == noCoverAfterSpin, t.resume, recheckArmed)
 	case park:
-		w.sleepers++
+		w.parked++
 		t.resume = parked
-		return either(f == noCoverInPark, parked, coverArmed)
-	case coverArmed:
-		return either(w.armed, t.resume, coverSpin)
-	case coverSpin:
-		return either(w.spinners > 0, t.resume, coverSleep)
-	case coverSleep:
-		return either(w.sleepers == 0, t.resume, lock)
+		return either(f == noCoverInPark, parked, recheckArmed)
+	case recheckArmed:
+		return either(w.armed, t.resume, recheckSpin)
+	case recheckSpin:
+		return either(w.spinners > 0, t.resume, recheckSleep)
+	case recheckSleep:
+		return either(w.parked == 0, t.resume, lock)
 	case parked:
 		if w.delivered[id] > 0 {
 			w.delivered[id]--
 			w.wanted[id]--
-			w.sleepers--
+			w.parked--
 			return to(begin)
 		}
 	}
@@ -233,7 +233,7 @@ func (w world) verdict() string {
 		case w.queued[r] == 0:
 		case w.threads[r].at == parked:
 			return "lost wake-up"
-		case !w.lease:
+		case !w.rearm:
 			return "stranded completion"
 		}
 	}
@@ -308,7 +308,7 @@ func TestEveryPartOfTheHandshakeIsNeeded(t *testing.T) {
 		noSecondLook:     "lost wake-up",
 		noCoverInPark:    "lost wake-up",
 		noCoverAfterSpin: "lost wake-up",
-		noLeaseTimer:     "stranded completion",
+		noRearmTimer:     "stranded completion",
 	} {
 		t.Run(string(f), func(t *testing.T) {
 			_, fault, trace := search(f)

@@ -2,7 +2,7 @@
 //
 // A connection reserves its worst case in a queue, so no queue can overrun.
 // Queues belong to shards, each with one completion channel and one poller.
-// A goroutine that waits for a completion may poll in the poller's stead.
+// A goroutine that waits for a completion may poll instead of the poller.
 package cqpool
 
 import (
@@ -53,11 +53,11 @@ type Pool struct {
 	// resize holds up only its own queue.
 	byCQ sync.Map
 
-	mu     sync.Mutex // taken before any queue's
-	sizes  sizing
-	shards []*shard
-	past   Stats // counts that belong to no present queue
-	closed bool
+	mu      sync.Mutex // taken before any queue's
+	sizes   sizing
+	shards  []*shard
+	retired Stats // counts that belong to no present queue
+	closed  bool
 }
 
 // New returns a pool for device. It creates and starts nothing yet.
@@ -111,8 +111,8 @@ func (p *Pool) Reserve(entries int, handler Handler) (*Slot, error) {
 	}
 }
 
-// place finds a queue with room. It uses the shard that balance prefers, and
-// if that cannot be had, whatever room the others have.
+// place finds a queue with room. It prefers the shard that pickShard chooses, and
+// falls back to any room that the other shards have.
 func (p *Pool) place(entries int) (*queue, error) {
 	live := slices.DeleteFunc(slices.Clone(p.shards), func(sh *shard) bool { return sh.broken.Load() })
 	loads := make([]int, len(live))
@@ -160,7 +160,7 @@ func (p *Pool) findRoom(sh *shard, entries int) *queue {
 		p.sizes.resizable = !errors.Is(err, errors.ErrUnsupported)
 		return nil
 	}
-	p.past.Resizes++
+	p.retired.Resizes++
 	granted := q.cq.Size()
 	q.size.Store(int64(granted))
 	if granted < q.reserved+entries {
@@ -211,14 +211,14 @@ func (p *Pool) giveBack(s *Slot) {
 	switch {
 	case p.closed || q.reserved > 0:
 	case q.failure() != nil:
-		_ = p.destroy(q) // its slots have been told of a graver error
+		_ = p.destroy(q) // its slots have already been told of the queue's failure
 	default:
 		q.emptySince = time.Now()
 		q.expiry.Reset(p.grace)
 	}
 }
 
-// expire destroys q if it is empty, and has either failed or had its grace.
+// expire destroys q if it is empty, and has either failed or been empty for the grace period.
 func (p *Pool) expire(q *queue) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -235,7 +235,7 @@ func (p *Pool) destroy(q *queue) error {
 	q.fail(ErrClosed)
 	q.expiry.Stop()
 	p.byCQ.Delete(q.cq)
-	q.addCounts(&p.past)
+	q.addCounts(&p.retired)
 	sh := q.shard
 	sh.queues = slices.DeleteFunc(sh.queues, func(other *queue) bool { return other == q })
 	err := q.cq.Close()

@@ -28,18 +28,18 @@ type queue struct {
 	reserved   int
 	emptySince time.Time
 
-	// Who looks after the queue: see duty.go.
+	// These decide when the queue is armed: see arming.go.
 	armed    atomic.Bool
 	spinners atomic.Int32
-	sleepers atomic.Int32
+	parked   atomic.Int32
 
 	// mu is held from polling a batch until it is dispatched, which is what
 	// keeps completions in order whoever polls.
 	mu     sync.Mutex
 	slots  map[*Slot]struct{}
 	byQP   map[uint32]*Slot
-	spun   bool        // a spinner has polled since the last look of lease
-	lease  *time.Timer // runs leaseEnded; pending while the queue is not armed
+	spun   bool        // a spinner has polled since the last serveLocked
+	rearm  *time.Timer // runs rearmTimerFired; pending while the queue is not armed
 	counts struct{ completions, polls, arms, wakeups uint64 }
 	batch  [batchSize]verbs.Completion
 }
@@ -50,8 +50,8 @@ func newQueue(cq verbs.CQ, sh *shard, charge *quota.Charge) *queue {
 	q.size.Store(int64(cq.Size()))
 	q.armed.Store(true)
 	q.counts.arms = 1
-	q.lease = time.AfterFunc(time.Hour, q.leaseEnded)
-	q.lease.Stop()
+	q.rearm = time.AfterFunc(time.Hour, q.rearmTimerFired)
+	q.rearm.Stop()
 	return q
 }
 
@@ -122,7 +122,7 @@ func (q *queue) failLocked(err error) {
 	if !q.err.CompareAndSwap(nil, &err) {
 		return
 	}
-	q.lease.Stop()
+	q.rearm.Stop()
 	for s := range q.slots {
 		s.handler.Fail(err)
 	}

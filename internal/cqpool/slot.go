@@ -42,7 +42,7 @@ func (s *Slot) Attach(qp uint32) {
 	}
 	if q.byQP[qp] != nil {
 		// The device has reused the number of a destroyed queue pair whose
-		// slot is not released yet. Whatever bears the number now is its.
+		// slot is not released yet. Entries with that number are still the old one's.
 		q.drainLocked()
 	}
 	s.qp = qp
@@ -51,7 +51,7 @@ func (s *Slot) Attach(qp uint32) {
 
 // Poll dispatches one batch of the queue's completions, for any of its slots,
 // and reports whether there was one. It does nothing while another goroutine
-// polls. It never blocks, and leaves the poller's duties as they are.
+// polls. It never blocks, and does not change whether the queue is armed.
 func (s *Slot) Poll() bool { return s.queue.tryPoll(false) }
 
 // Spin polls the queue until ready reports true or waiter gives up, and
@@ -64,7 +64,7 @@ func (s *Slot) Spin(waiter *wait.Waiter, ready func() bool) bool {
 		return ready()
 	})
 	q.spinners.Add(-1)
-	q.cover()
+	q.armIfUnpolled()
 	return done
 }
 
@@ -72,12 +72,12 @@ func (s *Slot) Spin(waiter *wait.Waiter, ready func() bool) bool {
 // now until Unpark, completions are dispatched as they come. With nobody parked
 // or spinning on the queue, they may wait a millisecond after a Spin.
 func (s *Slot) Park() {
-	s.queue.sleepers.Add(1)
-	s.queue.cover()
+	s.queue.parked.Add(1)
+	s.queue.armIfUnpolled()
 }
 
 // Unpark ends a Park.
-func (s *Slot) Unpark() { s.queue.sleepers.Add(-1) }
+func (s *Slot) Unpark() { s.queue.parked.Add(-1) }
 
 // Release gives the room back. The queue pair must be destroyed by now. Its
 // leftover entries are discarded first, so that they take up nobody's room.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/verbline/verbline/internal/cqpool"
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/watch"
@@ -30,14 +31,14 @@ func check(err error) {
 
 // A rig is a pool and a watcher on the software device, joined as the RDMA path joins them.
 type rig struct {
-	driver *softroce.Driver
+	driver *simnet.Device
 	pool   *cqpool.Pool
 	pd     verbs.PD
 	buffer verbs.Buffer
 }
 
-func newRig(t *testing.T, profile softroce.Profile) *rig {
-	network := softroce.NewNetwork(1)
+func newRig(t *testing.T, profile simnet.Profile) *rig {
+	network := simnet.NewNetwork(1)
 	driver := must(network.Attach(netip.MustParseAddr("192.0.2.1"), profile))
 	device := must(driver.Open(softroce.DeviceName))
 	r := &rig{driver: driver, pool: cqpool.New(device, cqpool.Config{Size: 2 * depth}), pd: must(device.AllocPD())}
@@ -58,7 +59,7 @@ func newRig(t *testing.T, profile softroce.Profile) *rig {
 		if err := errors.Join(r.pool.Close(), mr.Close(), segment.Close(), r.pd.Close(), device.Close()); err != nil {
 			t.Error(err)
 		}
-		if live := driver.Live(); live != (softroce.Objects{}) {
+		if live := driver.Live(); live != (simnet.Objects{}) {
 			t.Errorf("left open: %+v", live)
 		}
 		network.Close()
@@ -117,7 +118,7 @@ func (u *user) close() {
 func TestWorstCaseFlushesFitOnTheSoftwareDevice(t *testing.T) {
 	for _, noResize := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
-			r := newRig(t, softroce.Profile{MaxCQEntries: 8 * depth, NoResize: noResize})
+			r := newRig(t, simnet.Profile{MaxCQEntries: 8 * depth, NoResize: noResize})
 			for range 3 {
 				for _, u := range r.open(50) {
 					u.flush()
@@ -144,7 +145,7 @@ func TestWorstCaseFlushesFitOnTheSoftwareDevice(t *testing.T) {
 
 func TestCQErrorReachesItsSlotsThroughTheWatcher(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, softroce.Profile{NoResize: true})
+		r := newRig(t, simnet.Profile{NoResize: true})
 		users := r.open(4)
 		broken := users[0].slot.CQ()
 		r.driver.Inject(verbs.AsyncEvent{Type: verbs.CQError, CQ: broken})
@@ -164,7 +165,7 @@ func TestCQErrorReachesItsSlotsThroughTheWatcher(t *testing.T) {
 // The rig's cleanup does the checking.
 func TestCloseFreesEverythingOnALostDevice(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, softroce.Profile{NoResize: true})
+		r := newRig(t, simnet.Profile{NoResize: true})
 		users := r.open(40)
 		r.driver.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal})
 		r.driver.Remove()

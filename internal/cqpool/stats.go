@@ -21,7 +21,7 @@ type Stats struct {
 func (p *Pool) Stats() Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	stats := p.past
+	stats := p.retired
 	for _, sh := range p.shards {
 		if !sh.broken.Load() {
 			stats.Pollers++

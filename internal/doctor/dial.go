@@ -7,12 +7,7 @@ import (
 	"slices"
 
 	"github.com/verbline/verbline"
-)
-
-const (
-	largestMTU  = 4096
-	smallestMTU = 256
-	roceHeaders = 96 // what the kernel sets aside in an interface's MTU
+	"github.com/verbline/verbline/internal/verbs"
 )
 
 // examineDial dials as a program would, and says why each other path was not taken.
@@ -93,19 +88,10 @@ func (e *exam) onRoCE(addr netip.Addr) bool {
 // checkMTUs judges this end's MTU beside the peer's, of which TCP shows only
 // whether it is smaller.
 func checkMTUs(here, there int) Check {
-	if roceMTU(there) >= roceMTU(here) {
-		return check("mtu", OK, "the peer takes this host's packets of %d bytes", roceMTU(here))
+	if verbs.RoCEMTU(there) >= verbs.RoCEMTU(here) {
+		return check("mtu", OK, "the peer takes this host's packets of %d bytes", verbs.RoCEMTU(here))
 	}
 	return check("mtu", Warning, "the MTU is %d here and %d at the peer, so RDMA can carry %d bytes in a packet and not %d; "+
 		"give both hosts and every switch between them the same MTU, with `ip link set DEVICE mtu N`",
-		here, there, roceMTU(there), roceMTU(here))
-}
-
-// roceMTU returns the payload of a RoCE packet on an interface with this MTU.
-func roceMTU(link int) int {
-	mtu := largestMTU
-	for mtu > smallestMTU && mtu > link-roceHeaders {
-		mtu /= 2
-	}
-	return mtu
+		here, there, verbs.RoCEMTU(there), verbs.RoCEMTU(here))
 }

@@ -4,14 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"strings"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 )
 
 const infiniBand, roce = "InfiniBand", "RoCE"
@@ -25,7 +26,7 @@ func (e *exam) examineRDMA(ctx context.Context) PathReport {
 		report.Detail = excluded
 		return report
 	case e.config.SoftRoCE.IsValid():
-		e.Devices = append(e.Devices, Device{Name: "soft0", Usable: true, Transport: "software RoCE",
+		e.Devices = append(e.Devices, Device{Name: softroce.DeviceName, Usable: true, Transport: "software RoCE",
 			Ports: []Port{{Number: 1, Active: true, Addresses: []netip.Addr{e.config.SoftRoCE}}}})
 		e.add(check("device", Note, "the software device replaces any adapter, and is slower than TCP; unset VERBLINE_SOFT_ROCE in production"))
 	default:
@@ -141,21 +142,13 @@ func (e *exam) placeAddresses() error {
 		return err
 	}
 	defer cm.Close()
-	addrs, err := net.InterfaceAddrs()
-	if err != nil {
-		return err
-	}
-	for _, a := range addrs {
-		prefix, err := netip.ParsePrefix(a.String())
-		if err != nil || !prefix.Addr().IsGlobalUnicast() {
-			continue
-		}
-		route, err := locate(cm, prefix.Addr())
+	for _, a := range hostaddr.Global() {
+		route, err := locate(cm, a.Addr())
 		if err != nil {
 			return err
 		}
 		if port := e.port(route.Device, int(route.Port)); port != nil {
-			port.Addresses = append(port.Addresses, prefix.Addr())
+			port.Addresses = append(port.Addresses, a.Addr())
 		}
 	}
 	return nil
@@ -208,9 +201,9 @@ func checkPorts(devices []Device) (checks []Check) {
 			default:
 				ready = true
 				checks = append(checks, check("port", OK, "%s is up", name))
-				if d.Transport == roce && p.MTU < largestMTU {
+				if d.Transport == roce && p.MTU < verbs.MaxMTU {
 					checks = append(checks, check("mtu", Note,
-						"%s carries %d bytes in a packet; an MTU of 4200 or more on every host and switch gives %d", name, p.MTU, largestMTU))
+						"%s carries %d bytes in a packet; an MTU of 4200 or more on every host and switch gives %d", name, p.MTU, verbs.MaxMTU))
 				}
 			}
 		}

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
-	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 	"github.com/verbline/verbline/quota"
 )
@@ -55,9 +55,9 @@ func closeAll(t *testing.T, ends []end) {
 func TestChurn(t *testing.T) {
 	for _, noResize := range []bool{false, true} {
 		t.Run(fmt.Sprint("no resize ", noResize), func(t *testing.T) {
-			simulate(t, both(softroce.Profile{NoResize: noResize}), func(t *testing.T, w *world) {
+			simulate(t, both(simnet.Profile{NoResize: noResize}), func(t *testing.T, w *world) {
 				type tally struct {
-					live       softroce.Objects
+					live       simnet.Objects
 					goroutines int
 					pinned     int64
 				}
@@ -120,7 +120,7 @@ func TestBacklogIsBounded(t *testing.T) {
 
 func TestFailedDialsLeakNothing(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
-		w.network.SetFaults(softroce.Faults{Delay: time.Millisecond})
+		w.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
 		silent := netip.MustParseAddrPort("192.0.2.99:1")
 		w.network.Blackhole(silent.Addr(), true)
 		a, b := w.pair()
@@ -291,7 +291,7 @@ func TestListenerWaitsForItsPort(t *testing.T) {
 
 // The software device refuses a larger MTU, where the kernel leaves it to the greeting.
 func TestMTUsDiffer(t *testing.T) {
-	small := softroce.Profile{MTU: 1024}
+	small := simnet.Profile{MTU: 1024}
 	simulate(t, options{client: small}, func(t *testing.T, w *world) {
 		a, b := w.pair()
 		transfer(t, a, b, 1<<20)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
-	"github.com/verbline/verbline/internal/verbs/softroce"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -144,7 +144,7 @@ func TestCloseEndsOperationsAndTheirAccess(t *testing.T) {
 		theirs, remote := register(t, b, 4096, link.PeerRead)
 		ours, local := register(t, a, 4096, link.Sink)
 		theirs[0] = 1
-		w.network.SetFaults(softroce.Faults{Delay: 2 * linger})
+		w.network.SetFaults(simnet.Faults{Delay: 2 * linger})
 		w.client.driver.WithholdFlushes(true)
 		op := link.Operation{Verb: link.Read, Local: local, Remote: remote.Key(), Length: 4096}
 		var waits []func() error
@@ -167,7 +167,7 @@ func TestLongReadsDoNotStarveKeepalives(t *testing.T) {
 		a, b := w.pair()
 		_, remote := register(t, b, 4096, link.PeerRead)
 		_, local := register(t, a, 4096, link.Sink)
-		w.network.SetFaults(softroce.Faults{Delay: 200 * time.Millisecond})
+		w.network.SetFaults(simnet.Faults{Delay: 200 * time.Millisecond})
 		var last func() error
 		for range 200 { // one at a time, for far longer than the peer timeout
 			last = operate(a, link.Operation{Verb: link.Read, Local: local, Remote: remote.Key(), Length: 1})

@@ -11,21 +11,21 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
-	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 	"github.com/verbline/verbline/quota"
 )
 
 func TestLoss(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
-		w.network.SetFaults(softroce.Faults{Loss: 0.03})
+		w.network.SetFaults(simnet.Faults{Loss: 0.03})
 		a, b := w.pair()
 		transfer(t, a, b, 2<<20)
 	})
 	simulate(t, options{tune: func(c *Config) { c.RetryCount = 0 }}, func(t *testing.T, w *world) {
 		a, b := w.pair()
-		w.network.SetFaults(softroce.Faults{Loss: 0.03})
+		w.network.SetFaults(simnet.Faults{Loss: 0.03})
 		written := startWrite(a, pattern()[:2<<20])
 		wantError(t, read(b, pattern()[:2<<20]), nil, "retry")
 		wantError(t, written(), nil, "retry", "VERBLINE_RETRY_COUNT", "soft0 port 1", w.listener.Addr().String())
@@ -35,7 +35,7 @@ func TestLoss(t *testing.T) {
 func TestShortFlapLosesNothing(t *testing.T) {
 	eachProfile(t, func(t *testing.T, w *world) {
 		a, b := w.pair()
-		w.network.SetFaults(softroce.Faults{Delay: time.Millisecond})
+		w.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
 		written := startWrite(a, pattern()[:2<<20])
 		check(t, read(b, pattern()[:1<<20]))
 		w.server.driver.SetPort(false)
@@ -72,7 +72,7 @@ func TestPortStateIsReadAfresh(t *testing.T) {
 func TestCutCableFailsIdleConnection(t *testing.T) {
 	for word, ackTimeout := range map[string]time.Duration{"retry count": 537 * time.Millisecond, "VERBLINE_PEER_TIMEOUT": time.Hour} {
 		for _, iwarp := range []bool{false, true} {
-			o := both(softroce.Profile{IWARP: iwarp})
+			o := both(simnet.Profile{IWARP: iwarp})
 			o.tune = func(c *Config) { c.AckTimeout = ackTimeout }
 			simulate(t, o, func(t *testing.T, w *world) {
 				a, b := w.pair()
@@ -120,7 +120,7 @@ func TestKeepalivesAreFewAndCarryAByte(t *testing.T) {
 func TestDeadPeerDoesNotDelayAnother(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		a, b := w.pair()
-		dead := w.addHost(softroce.Profile{})
+		dead := w.addHost(simnet.Profile{})
 		dead.dial(t, w.listener.Addr())
 		doomed := accept(t, w.listener)
 		if n := w.server.stats().CQs; n != 1 {
@@ -138,9 +138,9 @@ func TestDeadPeerDoesNotDelayAnother(t *testing.T) {
 }
 
 func TestDeviceGoesAndReturns(t *testing.T) {
-	for name, remove := range map[string]func(*softroce.Driver){
-		"removed": func(d *softroce.Driver) { d.WithholdFlushes(true); d.Remove() },
-		"fatal":   func(d *softroce.Driver) { d.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal}); d.Remove() },
+	for name, remove := range map[string]func(*simnet.Device){
+		"removed": func(d *simnet.Device) { d.WithholdFlushes(true); d.Remove() },
+		"fatal":   func(d *simnet.Device) { d.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal}); d.Remove() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, options{}, func(t *testing.T, w *world) {
@@ -173,7 +173,7 @@ func TestDeviceGoesAndReturns(t *testing.T) {
 
 // loseDevice removes the server's device under a connection that is busy, one
 // that nobody calls, one that nobody has accepted, and a registration.
-func loseDevice(t *testing.T, w *world, remove func(*softroce.Driver)) {
+func loseDevice(t *testing.T, w *world, remove func(*simnet.Device)) {
 	a, busy := w.pair()
 	b, ignored := w.pair()
 	w.client.dial(t, w.listener.Addr())
@@ -188,7 +188,7 @@ func loseDevice(t *testing.T, w *world, remove func(*softroce.Driver)) {
 
 	remove(w.server.driver)
 	pass(5 * time.Second)
-	if live := w.server.driver.Live(); live != (softroce.Objects{CMs: 1, IDs: 1}) {
+	if live := w.server.driver.Live(); live != (simnet.Objects{CMs: 1, IDs: 1}) {
 		t.Errorf("beside the wildcard listener, these are left: %+v", live)
 	}
 	if n := use(w.server.quota, quota.HCAObject) + use(w.server.quota, quota.HCAHandle); n != 0 {
@@ -212,7 +212,7 @@ func TestIdleDeviceIsLetGo(t *testing.T) {
 		a, b := w.pair()
 		check(t, errors.Join(a.Close(), b.Close()))
 		w.client.driver.Remove()
-		if pass(0); w.client.driver.Live() != (softroce.Objects{CMs: 1}) {
+		if pass(0); w.client.driver.Live() != (simnet.Objects{CMs: 1}) {
 			t.Errorf("left open: %+v", w.client.driver.Live())
 		}
 	})

@@ -19,8 +19,8 @@ import (
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
-	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
@@ -142,12 +142,12 @@ func accept(t testing.TB, l *Listener) end {
 // A host is a node on the software device.
 type host struct {
 	*node
-	driver *softroce.Driver
+	driver *simnet.Device
 }
 
-func newHost(t testing.TB, driver *softroce.Driver, tune ...func(*Config)) host {
+func newHost(t testing.TB, driver *simnet.Device, tune ...func(*Config)) host {
 	t.Cleanup(func() {
-		if live := driver.Live(); live != (softroce.Objects{}) {
+		if live := driver.Live(); live != (simnet.Objects{}) {
 			t.Errorf("%v: still open after Close: %+v", driver.Addr(), live)
 		}
 	})
@@ -157,21 +157,21 @@ func newHost(t testing.TB, driver *softroce.Driver, tune ...func(*Config)) host 
 // A world is a client and a listening server on a network in memory.
 type world struct {
 	t              *testing.T
-	network        *softroce.Network
+	network        *simnet.Network
 	client, server host
 	listener       *Listener
 	hosts          byte
 }
 
 type options struct {
-	client, server softroce.Profile
+	client, server simnet.Profile
 	tune           func(*Config)
 }
 
-func both(p softroce.Profile) options { return options{client: p, server: p} }
+func both(p simnet.Profile) options { return options{client: p, server: p} }
 
 func newWorld(t *testing.T, o options) *world {
-	w := &world{t: t, network: softroce.NewNetwork(1)}
+	w := &world{t: t, network: simnet.NewNetwork(1)}
 	t.Cleanup(w.network.Close)
 	if o.tune == nil {
 		o.tune = func(*Config) {}
@@ -195,7 +195,7 @@ func simulate(t *testing.T, o options, test func(*testing.T, *world)) {
 	})
 }
 
-func (w *world) addHost(profile softroce.Profile, tune ...func(*Config)) host {
+func (w *world) addHost(profile simnet.Profile, tune ...func(*Config)) host {
 	w.hosts++
 	driver, err := w.network.Attach(netip.AddrFrom4([4]byte{192, 0, 2, w.hosts}), profile)
 	check(w.t, err)

@@ -16,15 +16,16 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/quota"
 )
 
 var profiles = map[string]options{
 	"best":      {},
-	"iWARP":     both(softroce.Profile{IWARP: true, NoAtomics: true, NoResize: true, MaxInline: 80}),
-	"depth 4":   both(softroce.Profile{MaxQPRequests: 4, MaxInline: softroce.None}),
-	"different": {client: softroce.Profile{MaxQPRequests: 7, MTU: 1024}, server: softroce.Profile{InitiatorDepth: 1, ResponderResources: 1}},
+	"iWARP":     both(simnet.Profile{IWARP: true, NoAtomics: true, NoResize: true, MaxInline: 80}),
+	"depth 4":   both(simnet.Profile{MaxQPRequests: 4, MaxInline: simnet.None}),
+	"different": {client: simnet.Profile{MaxQPRequests: 7, MTU: 1024}, server: simnet.Profile{InitiatorDepth: 1, ResponderResources: 1}},
 }
 
 func eachProfile(t *testing.T, test func(*testing.T, *world)) {
@@ -57,7 +58,7 @@ func TestConformance(t *testing.T) {
 		}
 		onLoopback := func() host {
 			n := rand.Uint32()
-			driver, err := softroce.New(netip.AddrFrom4([4]byte{127, byte(n) | 1, byte(n >> 8), byte(n>>16)&0x7f + 1}))
+			driver, err := simnet.OnSocket(netip.AddrFrom4([4]byte{127, byte(n) | 1, byte(n >> 8), byte(n>>16)&0x7f + 1}), simnet.Profile{})
 			check(t, err)
 			t.Cleanup(func() { _ = driver.Close() })
 			return newHost(t, driver, unhurried)
@@ -190,7 +191,7 @@ func TestFailingToGrowIsHarmless(t *testing.T) {
 func TestCommitsStayWhole(t *testing.T) {
 	eachProfile(t, func(t *testing.T, w *world) {
 		a, b := w.pair()
-		w.network.SetFaults(softroce.Faults{Loss: 0.001, Duplicate: 0.01, Reorder: 0.001, Delay: 50 * time.Microsecond})
+		w.network.SetFaults(simnet.Faults{Loss: 0.001, Duplicate: 0.01, Reorder: 0.001, Delay: 50 * time.Microsecond})
 		var wg sync.WaitGroup
 		for seed, ends := range [][2]*conn{{a.link, b.link}, {b.link, a.link}} {
 			var boundaries sync.Map
@@ -276,13 +277,13 @@ func TestShallowQueuesDoNotOverflow(t *testing.T) {
 
 func TestInlineStepsDown(t *testing.T) {
 	for _, test := range []struct {
-		profile softroce.Profile
+		profile simnet.Profile
 		want    int
 	}{
-		{softroce.Profile{}, 128},
-		{softroce.Profile{MaxInline: 64}, 64},
-		{softroce.Profile{MaxInline: 60, TrimInline: true}, 60},
-		{softroce.Profile{MaxInline: softroce.None}, 0},
+		{simnet.Profile{}, 128},
+		{simnet.Profile{MaxInline: 64}, 64},
+		{simnet.Profile{MaxInline: 60, TrimInline: true}, 60},
+		{simnet.Profile{MaxInline: simnet.None}, 0},
 	} {
 		simulate(t, both(test.profile), func(t *testing.T, w *world) {
 			a, b := w.pair()
@@ -316,7 +317,7 @@ func TestSlowReaderHoldsOnlyItsWriter(t *testing.T) {
 func TestCloseDeliversEverything(t *testing.T) {
 	eachProfile(t, func(t *testing.T, w *world) {
 		a, b := w.pair()
-		w.network.SetFaults(softroce.Faults{Delay: 50 * time.Millisecond})
+		w.network.SetFaults(simnet.Faults{Delay: 50 * time.Millisecond})
 		closed := start(func() error {
 			_, err := a.Write(pattern()[:1<<20])
 			err = errors.Join(err, a.Close())
@@ -368,7 +369,7 @@ func TestBothCloseAtOnce(t *testing.T) {
 		eachProfile(t, func(t *testing.T, w *world) {
 			w.client.driver.WithholdFlushes(withhold)
 			w.server.driver.WithholdFlushes(withhold)
-			w.network.SetFaults(softroce.Faults{Delay: time.Millisecond})
+			w.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
 			for lag := range 12 {
 				a, b := w.pair()
 				write(t, a, pattern()[:baseWindow])

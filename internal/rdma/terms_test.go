@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
-	"github.com/verbline/verbline/internal/verbs/softroce"
 )
 
 // A tap sits in front of a driver. It records what queue pairs are told, and
@@ -95,10 +95,10 @@ func (q tapQP) Close() error {
 func TestSettingsReachBothQueuePairs(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		var dialer, acceptor tap
-		client := w.addHost(softroce.Profile{InitiatorDepth: 16, ResponderResources: 8}, dialer.install, func(c *Config) {
+		client := w.addHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 8}, dialer.install, func(c *Config) {
 			c.RetryCount, c.RNRRetryCount, c.TOS, c.AckTimeout = 5, 4, 104, 67*time.Millisecond
 		})
-		server := w.addHost(softroce.Profile{InitiatorDepth: 16, ResponderResources: 2}, acceptor.install)
+		server := w.addHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 2}, acceptor.install)
 		l := server.listen(t)
 		exchange(t, client.dial(t, l.Addr()), accept(t, l))
 
@@ -120,7 +120,7 @@ func TestSettingsReachBothQueuePairs(t *testing.T) {
 func TestDisconnectionOvertakesTheData(t *testing.T) {
 	simulate(t, options{}, func(t *testing.T, w *world) {
 		late := &tap{lag: 200 * time.Millisecond}
-		l := w.addHost(softroce.Profile{}, late.install).listenOn(t, netip.MustParseAddrPort("0.0.0.0:1"))
+		l := w.addHost(simnet.Profile{}, late.install).listenOn(t, netip.MustParseAddrPort("0.0.0.0:1"))
 		a := w.client.dial(t, netip.MustParseAddrPort("192.0.2.3:1"))
 		write(t, a, pattern()[:5000])
 		pass(0)

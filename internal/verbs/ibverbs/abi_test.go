@@ -85,8 +85,8 @@ func (c *claims) batches() {
 func (c *claims) commands() {
 	for name, value := range map[string]any{
 		"rdma_ucm_cmd_hdr": header{}, "rdma_ucm_create_id": createID{}, "rdma_ucm_destroy_id": request{},
-		"rdma_ucm_query": request{}, "rdma_ucm_init_qp_attr": request{}, "rdma_ucm_listen": order{},
-		"rdma_ucm_resolve_route": order{}, "rdma_ucm_notify": order{}, "rdma_ucm_bind": bind{},
+		"rdma_ucm_query": request{}, "rdma_ucm_init_qp_attr": request{}, "rdma_ucm_listen": plainRequest{},
+		"rdma_ucm_resolve_route": plainRequest{}, "rdma_ucm_notify": plainRequest{}, "rdma_ucm_bind": bind{},
 		"rdma_ucm_resolve_addr": resolveAddr{}, "rdma_ucm_query_addr_resp": queryAddrResp{},
 		"rdma_ucm_conn_param": connParam{}, "rdma_ucm_connect": connect{}, "rdma_ucm_accept": accept{},
 		"rdma_ucm_reject": reject{}, "rdma_ucm_set_option": setOption{}, "rdma_ucm_event_resp": eventResp{},

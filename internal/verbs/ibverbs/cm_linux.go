@@ -16,8 +16,8 @@ import (
 type cm struct {
 	host host
 	list lister
-	// Destroying an id can wait for the network, so it has a gate of its own.
-	calls, destroys gate
+	// Destroying an id can wait for the network, so it has a semaphore of its own.
+	calls, destroys semaphore
 
 	// closing is held shared for each command, so that none is written to a
 	// descriptor that has been closed and reused.
@@ -46,26 +46,26 @@ func openCM(h host, list lister) (verbs.CM, error) {
 		return nil, nodeError(path, "rdma_ucm", err)
 	}
 	return &cm{
-		host: h, list: list, calls: newGate(), destroys: newGate(), fd: fd,
+		host: h, list: list, calls: newSemaphore(), destroys: newSemaphore(), fd: fd,
 		ids: make(map[uint64]*id), names: make(map[identity]string),
 	}, nil
 }
 
-// A loan is memory whose address travels inside a command as a number, where
-// the runtime cannot see it. It stays put until the command has been written.
-type loan struct {
+// pinned holds memory whose address travels inside a command as a number, where
+// the runtime cannot see it. It cannot move until the command has been written.
+type pinned struct {
 	pinner runtime.Pinner
 	size   uint16 // of the response
 }
 
-func lend[T any](l *loan, p *T) uint64 {
+func pin[T any](l *pinned, p *T) uint64 {
 	l.pinner.Pin(p)
 	l.size = uint16(unsafe.Sizeof(*p))
 	return uint64(uintptr(unsafe.Pointer(p)))
 }
 
-// send writes one command, and ends the loan, which may be nil.
-func send[T any](c *cm, name string, cmd command, body T, l *loan) error {
+// send writes one command, and unpins l, which may be nil.
+func send[T any](c *cm, name string, cmd command, body T, l *pinned) error {
 	message := struct {
 		header header
 		body   T
@@ -123,12 +123,12 @@ func (c *cm) forget(i *id) {
 }
 
 func (c *cm) CreateID() (verbs.ID, error) {
-	c.calls.enter()
-	defer c.calls.leave()
+	c.calls.acquire()
+	defer c.calls.release()
 	i := c.newID()
-	var l loan
+	var l pinned
 	number := new(uint32)
-	if err := send(c, "rdma_create_id", cmdCreateID, createID{uid: i.uid, response: lend(&l, number), portSpace: portSpaceTCP}, &l); err != nil {
+	if err := send(c, "rdma_create_id", cmdCreateID, createID{uid: i.uid, response: pin(&l, number), portSpace: portSpaceTCP}, &l); err != nil {
 		c.forget(i)
 		return nil, err
 	}
@@ -138,8 +138,8 @@ func (c *cm) CreateID() (verbs.ID, error) {
 
 func (c *cm) NextEvent() (verbs.CMEvent, bool, error) {
 	for raw := new(eventResp); ; {
-		var l loan
-		if err := send(c, "rdma_get_cm_event", cmdGetEvent, lend(&l, raw), &l); errors.Is(err, unix.EAGAIN) {
+		var l pinned
+		if err := send(c, "rdma_get_cm_event", cmdGetEvent, pin(&l, raw), &l); errors.Is(err, unix.EAGAIN) {
 			return verbs.CMEvent{}, false, nil
 		} else if err != nil {
 			return verbs.CMEvent{}, false, err

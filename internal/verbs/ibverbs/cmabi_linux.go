@@ -63,8 +63,8 @@ type request struct {
 	argument uint32
 }
 
-// order is every command that takes an id and at most one number, and has no response.
-type order struct {
+// plainRequest is every command that takes an id and at most one number, and has no response.
+type plainRequest struct {
 	id       uint32 `c:"id"`
 	argument uint32
 }

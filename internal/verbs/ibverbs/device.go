@@ -24,11 +24,11 @@ import (
 )
 
 type device struct {
-	context *C.struct_vl_context
-	host    host
-	info    verbs.DeviceInfo
-	limits  verbs.Limits
-	gate    gate
+	context   *C.struct_vl_context
+	host      host
+	info      verbs.DeviceInfo
+	limits    verbs.Limits
+	semaphore semaphore
 
 	// C may not hold Go pointers, so events name a CQ by a key that is never reused.
 	mu      sync.RWMutex
@@ -45,7 +45,7 @@ func openDevice(h host, info verbs.DeviceInfo) (verbs.Device, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w", info.Name, err)
 	}
-	d := &device{context: context, host: h, info: info, gate: newGate(), cqs: make(map[C.uintptr_t]*cq)}
+	d := &device{context: context, host: h, info: info, semaphore: newSemaphore(), cqs: make(map[C.uintptr_t]*cq)}
 	if err := d.setUp(); err != nil {
 		_ = d.Close()
 		return nil, fmt.Errorf("%s: %w", info.Name, err)
@@ -85,8 +85,8 @@ func (d *device) setUp() error {
 
 // control makes a call that may sleep in the kernel.
 func (d *device) control(verb string, call func() C.int) error {
-	d.gate.enter()
-	defer d.gate.leave()
+	d.semaphore.acquire()
+	defer d.semaphore.release()
 	return failure(verb, call())
 }
 

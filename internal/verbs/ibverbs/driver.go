@@ -4,6 +4,7 @@ package ibverbs
 
 /*
 #cgo LDFLAGS: -ldl
+#include <stdlib.h>
 #include "shim.h"
 */
 import "C"
@@ -25,6 +26,11 @@ var library struct {
 	loaded bool
 }
 
+// Once an adapter is removed, every destroy gives EIO, and the library keeps the
+// object's memory and descriptors unless this variable is set. Children would
+// inherit the variable, so the shim sets the library's flag for it directly.
+const allowDestroy = "RDMAV_ALLOW_DISASSOC_DESTROY"
+
 type driver struct{ host host }
 
 func newDriver() verbs.Driver { return driver{"/"} }
@@ -41,31 +47,26 @@ func (d driver) Open(name string) (verbs.Device, error) {
 }
 
 // load tries again after a failure, so that installing the library needs no restart.
-func load() error {
+func load(name string) error {
 	library.Lock()
 	defer library.Unlock()
 	if library.loaded {
 		return nil
 	}
 	var reason [512]C.char
-	if C.vl_load(&reason[0], C.size_t(len(reason))) != 0 {
+	path := C.CString(name)
+	defer C.free(unsafe.Pointer(path))
+	_, userChose := os.LookupEnv(allowDestroy)
+	if C.vl_load(path, C.bool(!userChose), &reason[0], C.size_t(len(reason))) != 0 {
 		return fmt.Errorf("%w: %s; install libibverbs1 and ibverbs-providers (Debian, Ubuntu) or libibverbs (Fedora, RHEL)",
 			verbs.ErrNoLibrary, C.GoString(&reason[0]))
-	}
-	// Once an adapter is removed, every destroy gives EIO. The library then frees
-	// its own memory and descriptors only with this set.
-	const allowDestroy = "RDMAV_ALLOW_DISASSOC_DESTROY"
-	if _, set := os.LookupEnv(allowDestroy); !set {
-		if err := os.Setenv(allowDestroy, "1"); err != nil {
-			return err
-		}
 	}
 	library.loaded = true
 	return nil
 }
 
 func listDevices() ([]identity, error) {
-	if err := load(); err != nil {
+	if err := load("libibverbs.so.1"); err != nil {
 		return nil, err
 	}
 	for found := make([]C.vl_identity, 16); ; {

@@ -5,15 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -28,7 +27,7 @@ type id struct {
 }
 
 // call sends a command about an id, unless that has been closed.
-func call[T any](i *id, name string, cmd command, body T, l *loan) error {
+func call[T any](i *id, name string, cmd command, body T, l *pinned) error {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if i.closed {
@@ -37,14 +36,14 @@ func call[T any](i *id, name string, cmd command, body T, l *loan) error {
 		}
 		return os.ErrClosed
 	}
-	i.cm.calls.enter()
-	defer i.cm.calls.leave()
+	i.cm.calls.acquire()
+	defer i.cm.calls.release()
 	return send(i.cm, name, cmd, body, l)
 }
 
 func option[T uint8 | int32](i *id, name uint32, value T) error {
-	var l loan
-	addr := lend(&l, &value)
+	var l pinned
+	addr := pin(&l, &value)
 	return call(i, "rdma_set_option", cmdSetOption, setOption{value: addr, id: i.number, name: name, size: uint32(l.size)}, &l)
 }
 
@@ -69,25 +68,14 @@ func (i *id) Bind(local netip.AddrPort, v6only bool) error {
 	err = call(i, "rdma_bind_addr", cmdBind, cmd, nil)
 	// Where either of two binds is a wildcard, the kernel reports their clash
 	// as it does an address of another host.
-	if errors.Is(err, unix.EADDRNOTAVAIL) && local.Port() != 0 && isLocal(local.Addr()) {
+	if errors.Is(err, unix.EADDRNOTAVAIL) && local.Port() != 0 && (local.Addr().Unmap().IsUnspecified() || hostaddr.IsLocal(local.Addr())) {
 		return os.NewSyscallError("rdma_bind_addr", unix.EADDRINUSE)
 	}
 	return err
 }
 
-func isLocal(ip netip.Addr) bool {
-	if ip.Unmap().IsUnspecified() || ip.IsLoopback() {
-		return true
-	}
-	addrs, _ := net.InterfaceAddrs()
-	return slices.ContainsFunc(addrs, func(addr net.Addr) bool {
-		prefix, ok := addr.(*net.IPNet)
-		return ok && prefix.IP.Equal(ip.AsSlice())
-	})
-}
-
 func (i *id) Listen(backlog int) error {
-	return call(i, "rdma_listen", cmdListen, order{i.number, uint32(min(max(backlog, 0), math.MaxInt32))}, nil)
+	return call(i, "rdma_listen", cmdListen, plainRequest{i.number, uint32(min(max(backlog, 0), math.MaxInt32))}, nil)
 }
 
 func milliseconds(d time.Duration) uint32 {
@@ -106,13 +94,13 @@ func (i *id) ResolveAddr(local, remote netip.AddrPort, timeout time.Duration) (e
 }
 
 func (i *id) ResolveRoute(timeout time.Duration) error {
-	return call(i, "rdma_resolve_route", cmdResolveRoute, order{i.number, milliseconds(timeout)}, nil)
+	return call(i, "rdma_resolve_route", cmdResolveRoute, plainRequest{i.number, milliseconds(timeout)}, nil)
 }
 
 func (i *id) Route() (verbs.Route, error) {
-	var l loan
+	var l pinned
 	raw := &queryAddrResp{index: -1}
-	err := call(i, "rdma_query_addr", cmdQuery, request{response: lend(&l, raw), id: i.number}, &l)
+	err := call(i, "rdma_query_addr", cmdQuery, request{response: pin(&l, raw), id: i.number}, &l)
 	if err != nil {
 		return verbs.Route{}, err
 	}
@@ -124,9 +112,9 @@ func (i *id) Route() (verbs.Route, error) {
 }
 
 func (i *id) QPAttr(state verbs.QPState) (verbs.QPAttr, error) {
-	var l loan
+	var l pinned
 	raw := new(qpAttr)
-	if err := call(i, "rdma_init_qp_attr", cmdInitQPAttr, request{lend(&l, raw), i.number, uint32(state)}, &l); err != nil {
+	if err := call(i, "rdma_init_qp_attr", cmdInitQPAttr, request{pin(&l, raw), i.number, uint32(state)}, &l); err != nil {
 		return verbs.QPAttr{}, err
 	}
 	return raw.decode(state), nil
@@ -169,7 +157,7 @@ func (i *id) Reject(private []byte) error {
 }
 
 func (i *id) Notify() error {
-	if err := call(i, "rdma_notify", cmdNotify, order{i.number, uint32(verbs.CommEstablished)}, nil); !errors.Is(err, unix.EISCONN) {
+	if err := call(i, "rdma_notify", cmdNotify, plainRequest{i.number, uint32(verbs.CommEstablished)}, nil); !errors.Is(err, unix.EISCONN) {
 		return err
 	}
 	return nil
@@ -188,8 +176,8 @@ func (i *id) Close() error {
 		return os.ErrClosed
 	}
 	i.cm.forget(i)
-	i.cm.destroys.enter()
-	defer i.cm.destroys.leave()
-	var l loan
-	return send(i.cm, "rdma_destroy_id", cmdDestroyID, request{response: lend(&l, new(uint32)), id: i.number}, &l)
+	i.cm.destroys.acquire()
+	defer i.cm.destroys.release()
+	var l pinned
+	return send(i.cm, "rdma_destroy_id", cmdDestroyID, request{response: pin(&l, new(uint32)), id: i.number}, &l)
 }

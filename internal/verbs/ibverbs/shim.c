@@ -40,16 +40,18 @@ enum { BATCH = 128 };
 static struct {
 	FUNCTIONS(DECLARE)
 	int (*get_device_index)(struct vl_device *); // NULL in old releases
+	bool *allow_destroy;                         // the library's flag, or NULL to leave it alone
 } ibv;
 
-int vl_load(char *reason, size_t size)
+int vl_load(const char *name, bool allow_destroy, char *reason, size_t size)
 {
-	void *library = dlopen("libibverbs.so.1", RTLD_NOW);
+	void *library = dlopen(name, RTLD_NOW);
 	if (!library)
 		goto failed;
 #define RESOLVE(result, name, ...) if (!(ibv.name = dlsym(library, "ibv_" #name))) goto failed;
 	FUNCTIONS(RESOLVE)
 	ibv.get_device_index = dlsym(library, "ibv_get_device_index");
+	ibv.allow_destroy = allow_destroy ? dlsym(library, "verbs_allow_disassociate_destroy") : NULL;
 	return 0;
 failed:
 	snprintf(reason, size, "%s", dlerror());
@@ -72,8 +74,17 @@ static int error_of(int result) { return result == -1 ? last_error() : result < 
 #define CALL(call) RETRY(error_of(call))
 #define CREATE(object, call) RETRY((*(object) = (call)) ? 0 : last_error())
 
-static int get_list(struct vl_device ***list) { CREATE(list, ibv.get_device_list(NULL)) }
+static int list_devices(struct vl_device ***list) { CREATE(list, ibv.get_device_list(NULL)) }
 static int open_device(struct vl_device *device, struct vl_context **context) { CREATE(context, ibv.open_device(device)) }
+
+// The library resets its flag from the environment when it first lists devices.
+static int get_list(struct vl_device ***list)
+{
+	int error = list_devices(list);
+	if (ibv.allow_destroy)
+		*ibv.allow_destroy = true;
+	return error;
+}
 
 vl_batch vl_list(vl_identity *into, int size)
 {

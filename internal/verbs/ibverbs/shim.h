@@ -3,6 +3,8 @@
 #ifndef VERBLINE_SHIM_H
 #define VERBLINE_SHIM_H
 
+#include <stdbool.h>
+
 #include "abi.h"
 
 // These lay out verbs.SendRequest, verbs.RecvRequest and verbs.Completion, so
@@ -34,7 +36,8 @@ typedef struct { uintptr_t cq; uint32_t kind, qp; int port, error; } vl_event;
 typedef struct { char name[64]; uint8_t guid[8]; int index; } vl_identity;
 
 // vl_load opens the library. On failure it returns -1 and says why in reason.
-int vl_load(char *reason, size_t size);
+// With allow_destroy, the library will free the objects of a removed device.
+int vl_load(const char *name, bool allow_destroy, char *reason, size_t size);
 
 // vl_list describes up to size devices that have a provider, and counts all.
 vl_batch vl_list(vl_identity *into, int size);

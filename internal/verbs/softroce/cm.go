@@ -35,11 +35,11 @@ func (c *cm) CreateID() (verbs.ID, error) {
 
 func (c *cm) newID() (*cmID, error) {
 	d := c.d
-	if err := d.allocate(ID); err != nil {
+	if err := d.hooks.Allocate(ID, 0); err != nil {
 		return nil, err
 	}
 	id := &cmID{d: d, cm: c, ackTimeout: defaultAckTimeout}
-	id.alarm = alarm{d: d, ring: id.resend}
+	id.timer = timer{d: d, expired: id.resend}
 	id.number = unusedKey(d, d.agent.ids, 1<<32-1)
 	d.agent.ids[id.number] = id
 	return id, nil
@@ -80,6 +80,6 @@ func (c *cm) Close() error {
 		}
 	}
 	c.events.truncate(0)
-	c.d.release(CM)
+	c.d.hooks.Release(CM, 0)
 	return nil
 }

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"bytes"
@@ -11,7 +11,9 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -49,7 +51,7 @@ func (l *lab) converse() {
 
 func TestEachMessageIsRepeated(t *testing.T) {
 	for _, kind := range []wire.Kind{wire.REQ, wire.REP, wire.RTU, wire.DREQ, wire.DREP} {
-		inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+		inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 			l.dropFirst(kind, 3)
 			start := time.Now()
 			if l.converse(); time.Since(start) == 10*time.Minute {
@@ -62,8 +64,8 @@ func TestEachMessageIsRepeated(t *testing.T) {
 func TestEachEventComesOnceUnderFaults(t *testing.T) {
 	for seed := range uint64(100) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			inLab(t, seed, Profile{}, func(_ *testing.T, l *lab) {
-				l.SetFaults(Faults{Loss: 0.1, Duplicate: 0.5, Reorder: 0.2, Spread: time.Second})
+			inLab(t, seed, simnet.Profile{}, func(_ *testing.T, l *lab) {
+				l.SetFaults(simnet.Faults{Loss: 0.1, Duplicate: 0.5, Reorder: 0.2, Spread: time.Second})
 				l.converse()
 			})
 		})
@@ -71,7 +73,7 @@ func TestEachEventComesOnceUnderFaults(t *testing.T) {
 }
 
 func TestTermsTravel(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		_, addr := l.b.listen(1)
 		dialed := end{must(l.a.cm.CreateID()), l.a.newQP()}
 		check(errors.Join(dialed.id.SetTOS(0x68), dialed.id.SetAckTimeout(12),
@@ -98,7 +100,7 @@ func TestTermsTravel(t *testing.T) {
 }
 
 func TestSilenceIsBounded(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		dialed, _ := connect(l.a, l.b)
 		_, addr := l.b.listen(1)
 		l.a.dial(addr)
@@ -118,7 +120,7 @@ func TestSilenceIsBounded(t *testing.T) {
 }
 
 func TestSlowDecisionsAreWaitedFor(t *testing.T) {
-	inLab(t, 1, Profile{}, func(_ *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(_ *testing.T, l *lab) {
 		_, addr := l.b.listen(1)
 		dialed := l.a.dial(addr)
 		time.Sleep(time.Minute)
@@ -135,7 +137,7 @@ func TestSlowDecisionsAreWaitedFor(t *testing.T) {
 }
 
 func TestLostRejectIsRepeatedAfterClose(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		l.dropFirst(wire.REJ, 1)
 		_, addr := l.b.listen(1)
 		l.a.dial(addr)
@@ -149,7 +151,7 @@ func TestLostRejectIsRepeatedAfterClose(t *testing.T) {
 }
 
 func TestFullBacklogDelays(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		listener, addr := l.b.listen(2)
 		for range 5 {
 			l.a.dial(addr)
@@ -172,9 +174,9 @@ func TestFullBacklogDelays(t *testing.T) {
 }
 
 func TestCrossedDisconnects(t *testing.T) {
-	inLab(t, 1, Profile{}, func(_ *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(_ *testing.T, l *lab) {
 		dialed, accepted := connect(l.a, l.b)
-		l.SetFaults(Faults{Delay: time.Millisecond})
+		l.SetFaults(simnet.Faults{Delay: time.Millisecond})
 		check(errors.Join(dialed.id.Disconnect(), accepted.id.Disconnect()))
 		l.a.event(verbs.Disconnected)
 		l.b.event(verbs.Disconnected)
@@ -183,7 +185,7 @@ func TestCrossedDisconnects(t *testing.T) {
 }
 
 func TestDataStandsInForALostRTU(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		l.dropFirst(wire.RTU, 1000)
 		_, addr := l.b.listen(1)
 		dialed, accepted := l.a.dial(addr), end{l.b.event(verbs.ConnectRequest).ID, l.b.newQP()}
@@ -202,8 +204,8 @@ func TestDataStandsInForALostRTU(t *testing.T) {
 }
 
 func TestSmallerMTU(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
-		small := newHost(t, must(l.Attach(addrC, Profile{MTU: 1024})))
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
+		small := newHost(t, must(l.Attach(addrC, simnet.Profile{MTU: 1024})))
 		if _, accepted := connect(small, l.a); must(accepted.id.QPAttr(verbs.StateRTR)).PathMTU != 1024 {
 			t.Error("the dialer's MTU does not hold")
 		}
@@ -216,7 +218,7 @@ func TestSmallerMTU(t *testing.T) {
 }
 
 func TestBindAndResolve(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		for _, c := range []struct {
 			addr   string
 			v6only bool
@@ -250,31 +252,30 @@ func TestBindAndResolve(t *testing.T) {
 	})
 }
 
-func madFrom(from netip.Addr, mad []byte) []datagram {
-	return []datagram{seal(from, addrB, wire.Packet{Opcode: wire.Datagram, QP: wire.ManagementQP, QKey: wire.ManagementQKey, Payload: mad})}
+func madFrom(from netip.Addr, mad []byte) []softroce.Datagram {
+	return []softroce.Datagram{seal(from, addrB, wire.Packet{Opcode: wire.Datagram, QP: wire.ManagementQP, QKey: wire.ManagementQKey, Payload: mad})}
 }
 
 func TestOnlyThePeerEndsAConnection(t *testing.T) {
-	inLab(t, 1, Profile{}, func(_ *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(_ *testing.T, l *lab) {
 		_, accepted := connect(l.a, l.b)
-		id := accepted.id.(*cmID)
-		good := wire.Message{Kind: wire.DREQ, Sender: id.peerNumber, Receiver: id.number, QP: id.qp}
+		good := softroce.MessageTo(accepted.id, wire.DREQ)
 		otherQP, otherSender := good, good
 		otherQP.QP++
 		otherSender.Sender++
-		l.b.receive(slices.Concat(madFrom(addrC, good.Marshal()), madFrom(addrA, otherQP.Marshal()), madFrom(addrA, otherSender.Marshal())))
+		l.b.Receive(slices.Concat(madFrom(addrC, good.Marshal()), madFrom(addrA, otherQP.Marshal()), madFrom(addrA, otherSender.Marshal())))
 		l.settle()
-		l.b.receive(madFrom(addrA, good.Marshal()))
+		l.b.Receive(madFrom(addrA, good.Marshal()))
 		l.b.event(verbs.Disconnected)
 	})
 }
 
 func TestBouncesMustQuoteTheConnection(t *testing.T) {
-	inLab(t, 1, Profile{}, func(_ *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(_ *testing.T, l *lab) {
 		bounce := func(from netip.Addr, qp uint32, length int) {
 			g := seal(from, addrB, wire.Packet{Opcode: wire.Ack, QP: qp})
-			g.data, g.bounced = g.data[:length], true
-			l.b.receive([]datagram{g})
+			g.Data, g.Bounced = g.Data[:length], true
+			l.b.Receive([]softroce.Datagram{g})
 		}
 		dialed, _ := connect(l.a, l.b)
 		bounce(addrC, dialed.qp.Number(), 12)
@@ -295,19 +296,19 @@ func validREQ(to netip.AddrPort) wire.Message {
 }
 
 func TestBadRequestsAreRejected(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		_, addr := l.b.listen(1)
 		var answer wire.Message
 		l.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool { return answer.Parse(p.Payload) != nil })
 		for reason, spoil := range map[uint16]func(*wire.Message){
-			rejectBadTransport:     func(m *wire.Message) { m.Transport = 1 },
-			verbs.RejectBadGID:     func(m *wire.Message) { m.SenderGID = addrC.As16() },
-			verbs.RejectBadMTU:     func(m *wire.Message) { m.MTU = 0 },
-			verbs.RejectNoListener: func(m *wire.Message) { m.Service += 1 << 16 },
+			softroce.RejectBadTransport: func(m *wire.Message) { m.Transport = 1 },
+			verbs.RejectBadGID:          func(m *wire.Message) { m.SenderGID = addrC.As16() },
+			verbs.RejectBadMTU:          func(m *wire.Message) { m.MTU = 0 },
+			verbs.RejectNoListener:      func(m *wire.Message) { m.Service += 1 << 16 },
 		} {
 			m := validREQ(addr)
 			spoil(&m)
-			if l.b.receive(madFrom(addrA, m.Marshal())); answer.Kind != wire.REJ || answer.Reason != reason || answer.Receiver != m.Sender {
+			if l.b.Receive(madFrom(addrA, m.Marshal())); answer.Kind != wire.REJ || answer.Reason != reason || answer.Receiver != m.Sender {
 				t.Errorf("answered %#x with reason %d, want %d", answer.Kind, answer.Reason, reason)
 			}
 		}
@@ -316,15 +317,15 @@ func TestBadRequestsAreRejected(t *testing.T) {
 }
 
 func TestEndedRequestsAreForgotten(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		_, addr := l.b.listen(1)
 		m := validREQ(addr)
-		for m.Sender = range uint32(2 * maxEnded) {
-			l.b.receive(madFrom(addrA, m.Marshal()))
+		for m.Sender = range uint32(2 * softroce.MaxEnded) {
+			l.b.Receive(madFrom(addrA, m.Marshal()))
 			check(l.b.event(verbs.ConnectRequest).ID.Close())
 		}
-		if a := &l.b.agent; len(a.ended) != maxEnded || len(a.requests) != 0 || len(a.ids) != 1 || len(a.ports) != 1 {
-			t.Errorf("%d ended, %d requests, %d IDs, %d ports", len(a.ended), len(a.requests), len(a.ids), len(a.ports))
+		if a := l.b.AgentTables(); a.Ended != softroce.MaxEnded || a.Requests != 0 || a.IDs != 1 || a.Ports != 1 {
+			t.Errorf("%d ended, %d requests, %d IDs, %d ports", a.Ended, a.Requests, a.IDs, a.Ports)
 		}
 	})
 }
@@ -335,7 +336,7 @@ func FuzzAgent(f *testing.F) {
 	f.Add(req.Marshal(), []byte{0, 7, 4, 5, 10, 12})
 	f.Add(req.Marshal(), []byte{0, 0, 1, 8, 0, 2, 13, 3, 9})
 	f.Fuzz(func(t *testing.T, mad, steps []byte) {
-		inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+		inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 			listener := must(l.b.cm.CreateID())
 			check(errors.Join(listener.Bind(netip.AddrPortFrom(addrB, 1), false), listener.Listen(2)))
 			l.Blackhole(addrA, true)
@@ -343,10 +344,11 @@ func FuzzAgent(f *testing.F) {
 			for _, step := range steps[:min(len(steps), 50)] {
 				switch step %= 14; step {
 				case 0:
-					l.b.receive(madFrom(addrA, mad))
+					l.b.Receive(madFrom(addrA, mad))
 				case 1, 2, 3, 4, 5, 6:
-					m := wire.Message{Kind: wire.REQ + wire.Kind(step), Sender: 7, Receiver: id.(*cmID).number, QP: id.(*cmID).qp}
-					l.b.receive(madFrom(addrA, m.Marshal()))
+					m := softroce.MessageTo(id, wire.REQ+wire.Kind(step))
+					m.Sender = 7
+					l.b.Receive(madFrom(addrA, m.Marshal()))
 				case 7:
 					_ = id.Accept(verbs.ConnParams{})
 				case 8:
@@ -367,8 +369,8 @@ func FuzzAgent(f *testing.F) {
 				}
 			}
 			check(l.b.cm.Close())
-			if a := &l.b.agent; l.b.Live().IDs+len(a.ids)+len(a.requests)+len(a.ports) != 0 {
-				t.Errorf("left behind: %d IDs, %d requests, %d ports", len(a.ids), len(a.requests), len(a.ports))
+			if a := l.b.AgentTables(); l.b.Live().IDs+a.IDs+a.Requests+a.Ports != 0 {
+				t.Errorf("left behind: %d IDs, %d requests, %d ports", a.IDs, a.Requests, a.Ports)
 			}
 		})
 	})

@@ -57,7 +57,7 @@ func (q *qp) advance(acked uint64) {
 	o.acked = acked
 	if s := q.sends.at(q.sends.head); acked == s.end {
 		if s.Unhurried { // no traffic will follow, so the timer would only fire in vain
-			o.alarm.stop()
+			o.timer.stop()
 		}
 		q.completeSend(verbs.Success)
 	}
@@ -70,9 +70,9 @@ func (q *qp) advance(acked uint64) {
 	o.retriesLeft, o.rnrLeft = o.retryCount, o.rnrCount
 	o.paused, o.probing, o.recovering = false, false, false
 	o.window = min(o.window+1, o.fullWindow)
-	o.alarm.clear()
+	o.timer.clear()
 	if o.next > acked && o.ackTimeout != 0 {
-		o.alarm.set(o.ackTimeout)
+		o.timer.set(o.ackTimeout)
 	}
 	q.recharge()
 }
@@ -135,7 +135,7 @@ func (q *qp) notReady(timer uint8) {
 	q.goBack()
 	o.retriesLeft = o.retryCount // the peer has answered
 	o.paused, o.probing = true, true
-	o.alarm.set(rnrDelay(timer))
+	o.timer.set(rnrDelay(timer))
 }
 
 // recoverGap retries on the first sign of a loss. All that was in flight
@@ -177,6 +177,6 @@ func (q *qp) goBack() {
 	o := &q.out
 	o.next, o.cursor = o.acked, q.sends.head
 	o.fetches.truncate(0)
-	o.alarm.clear()
+	o.timer.clear()
 	q.recharge()
 }

@@ -31,7 +31,7 @@ type connection struct {
 	retryCount, rnrRetryCount          uint8
 
 	lastSent []byte
-	alarm    alarm
+	timer    timer
 	interval time.Duration
 	giveUp   time.Time
 	extended bool // by an MRA
@@ -51,7 +51,7 @@ func (id *cmID) ask(state idState, m *wire.Message) {
 	id.send(m)
 	id.state, id.extended = state, false
 	id.interval, id.giveUp = timeout(firstResendTimeout), id.d.now().Add(timeout(giveUpTimeout))
-	id.alarm.set(id.interval)
+	id.timer.set(id.interval)
 }
 
 func (id *cmID) sendAgain() {
@@ -63,7 +63,7 @@ func (id *cmID) resend() {
 	if id.d.now().Before(id.giveUp) {
 		id.sendAgain()
 		id.interval = min(2*id.interval, timeout(answerTimeout))
-		id.alarm.set(id.interval)
+		id.timer.set(id.interval)
 		return
 	}
 	event := verbs.Disconnected
@@ -102,9 +102,9 @@ func (id *cmID) sendReject(private []byte) {
 	id.send(&wire.Message{Kind: wire.REJ, Subject: subject, Reason: verbs.RejectApplication, Private: private})
 }
 
-// end leaves the exchange for good.
+// end stops resending and moves the ID to a final state.
 func (id *cmID) end(state idState) {
-	id.alarm.stop()
+	id.timer.stop()
 	if id.passive && id.state < idEnded {
 		id.d.agent.remember(id)
 	}
@@ -200,7 +200,7 @@ func (id *cmID) Accept(params verbs.ConnParams) error {
 		id.ask(idREPSent, m)
 		if id.establishedEarly() {
 			if q := id.d.qps[id.qp]; q != nil {
-				q.mustHearFirst = true
+				q.awaitsFirstMessage = true
 			}
 			id.report(verbs.Established, 0, verbs.ConnParams{})
 		}
@@ -246,7 +246,7 @@ func (id *cmID) confirm() {
 	if !id.establishedEarly() {
 		id.report(verbs.Established, 0, verbs.ConnParams{})
 	}
-	id.alarm.stop()
+	id.timer.stop()
 	id.state = idEstablished
 }
 

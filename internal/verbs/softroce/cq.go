@@ -1,6 +1,7 @@
 package softroce
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -26,7 +27,7 @@ type channel struct {
 func (dev *device) CreateCompChannel() (verbs.CompChannel, error) {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
-	if err := dev.allocate(Channel); err != nil {
+	if err := dev.allocate(Channel, 0, false); err != nil {
 		return nil, err
 	}
 	ch := &channel{dev: dev}
@@ -63,7 +64,7 @@ func (ch *channel) Interrupt() {
 func (ch *channel) Close() error {
 	ch.dev.d.mu.Lock()
 	defer ch.dev.d.mu.Unlock()
-	if err := ch.dev.retire(Channel, &ch.closed, ch.users); err != nil {
+	if err := ch.dev.retire(Channel, 0, &ch.closed, ch.users); err != nil {
 		return err
 	}
 	ch.Interrupt()
@@ -83,9 +84,9 @@ type cq struct {
 	users   int
 	closed  bool
 
-	// news lets an empty Poll take no lock. It is stored under mu, and is true
-	// whenever there are entries or the queue is broken.
-	news atomic.Bool
+	// pollable lets an empty Poll take no lock. It is stored under mu, and is true
+	// whenever there are entries or err is set.
+	pollable atomic.Bool
 
 	// mu is apart from the driver's, and taken after it, so that polling never
 	// waits for a system call.
@@ -93,7 +94,7 @@ type cq struct {
 	entries fifo[entry]
 	size    int
 	armed   bool
-	broken  bool
+	err     error // errOverrun or os.ErrClosed, once the queue is unusable
 }
 
 var errOverrun = fmt.Errorf("%s: the completion queue has overrun: %w", DeviceName, syscall.EOVERFLOW)
@@ -111,7 +112,7 @@ func (dev *device) CreateCQ(size int, notify verbs.CompChannel, vector int) (ver
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := dev.allocate(CQ); err != nil {
+	if err := dev.allocate(CQ, 0, ch != nil && ch.closed); err != nil {
 		return nil, err
 	}
 	if ch != nil {
@@ -135,8 +136,8 @@ func (c *cq) Resize(size int) error {
 	switch {
 	case profile.NoResize:
 		return fmt.Errorf("%s: resize a CQ: %w", DeviceName, errors.ErrUnsupported)
-	case c.broken:
-		return errOverrun
+	case c.err != nil:
+		return c.err
 	case size < max(1, c.entries.len()) || size > profile.MaxCQEntries:
 		return refuse(syscall.EINVAL, "resize a CQ that holds %d entries to %d: the limit is %d", c.entries.len(), size, profile.MaxCQEntries)
 	}
@@ -146,13 +147,13 @@ func (c *cq) Resize(size int) error {
 
 // Poll on a broken queue returns the entries that it had, and then an error.
 func (c *cq) Poll(into []verbs.Completion) (int, error) {
-	if !c.news.Load() {
+	if !c.pollable.Load() {
 		return 0, nil
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.broken && c.entries.len() == 0 {
-		return 0, errOverrun
+	if c.err != nil && c.entries.len() == 0 {
+		return 0, c.err
 	}
 	n := min(len(into), c.entries.len())
 	for i := range n {
@@ -160,13 +161,16 @@ func (c *cq) Poll(into []verbs.Completion) (int, error) {
 		into[i] = e.Completion
 		e.freed.Store(e.upTo)
 	}
-	c.news.Store(c.broken || c.entries.len() > 0)
+	c.pollable.Store(c.err != nil || c.entries.len() > 0)
 	return n, nil
 }
 
 func (c *cq) Arm() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if errors.Is(c.err, os.ErrClosed) {
+		return c.err
+	}
 	c.armed = c.channel != nil
 	return nil
 }
@@ -175,26 +179,31 @@ func (c *cq) Close() error {
 	d := c.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := c.dev.retire(CQ, &c.closed, c.users); err != nil {
+	if err := c.dev.retire(CQ, 0, &c.closed, c.users); err != nil {
 		return err
 	}
 	if c.channel != nil {
 		c.channel.users--
 	}
-	d.cqs = slices.DeleteFunc(d.cqs, func(other *cq) bool { return other == c })
+	d.cqs = slices.DeleteFunc(d.cqs, func(other verbs.CQ) bool { return other == c })
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.err = os.ErrClosed
+	c.entries.truncate(0)
+	c.pollable.Store(true)
 	return nil
 }
 
 // add is called under the driver's lock.
 func (c *cq) add(e entry) {
 	c.mu.Lock()
-	if c.broken || c.entries.len() == c.size {
+	if c.err != nil || c.entries.len() == c.size {
 		c.mu.Unlock()
 		c.overrun()
 		return
 	}
 	c.entries.push(e)
-	c.news.Store(true)
+	c.pollable.Store(true)
 	armed := c.armed
 	c.armed = false
 	c.mu.Unlock()
@@ -207,9 +216,9 @@ func (c *cq) add(e entry) {
 // the middle of completing a request.
 func (c *cq) overrun() {
 	c.mu.Lock()
-	already := c.broken
-	c.broken = true
-	c.news.Store(true)
+	already := c.err != nil
+	c.err = cmp.Or(c.err, errOverrun)
+	c.pollable.Store(true)
 	c.mu.Unlock()
 	if !already {
 		c.dev.raise(verbs.AsyncEvent{Type: verbs.CQError, CQ: c})

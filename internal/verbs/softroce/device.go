@@ -41,14 +41,14 @@ func (dev *device) raise(event verbs.AsyncEvent) {
 }
 
 // allocate counts a new object of this device.
-func (dev *device) allocate(k Kind) error {
+func (dev *device) allocate(k Kind, bytes int, parentClosed bool) error {
 	switch {
-	case dev.closed:
+	case dev.closed || parentClosed:
 		return os.ErrClosed
 	case dev.fatal || dev.removed:
 		return refuse(syscall.EIO, "allocate a %v: the device has failed or is gone", k)
 	}
-	if err := dev.d.allocate(k); err != nil {
+	if err := dev.d.hooks.Allocate(k, bytes); err != nil {
 		return err
 	}
 	dev.children++
@@ -56,7 +56,7 @@ func (dev *device) allocate(k Kind) error {
 }
 
 // retire closes an object of this device, unless it is closed or in use.
-func (dev *device) retire(k Kind, closed *bool, users int) error {
+func (dev *device) retire(k Kind, bytes int, closed *bool, users int) error {
 	switch {
 	case *closed:
 		return os.ErrClosed
@@ -64,7 +64,7 @@ func (dev *device) retire(k Kind, closed *bool, users int) error {
 		return refuse(syscall.EBUSY, "close a %v that %d objects still use", k, users)
 	}
 	*closed = true
-	dev.d.release(k)
+	dev.d.hooks.Release(k, bytes)
 	if k != Device {
 		dev.children--
 	}
@@ -106,6 +106,8 @@ func (dev *device) QueryPort(number uint8) (verbs.Port, error) {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
 	switch {
+	case dev.closed:
+		return verbs.Port{}, os.ErrClosed
 	case dev.removed:
 		return verbs.Port{}, refuse(syscall.EIO, "the device is gone")
 	case number != portNumber:
@@ -117,7 +119,7 @@ func (dev *device) QueryPort(number uint8) (verbs.Port, error) {
 func (dev *device) Close() error {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
-	if err := dev.retire(Device, &dev.closed, dev.children); err != nil {
+	if err := dev.retire(Device, 0, &dev.closed, dev.children); err != nil {
 		return err
 	}
 	delete(dev.d.devices, dev)

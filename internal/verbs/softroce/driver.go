@@ -1,6 +1,7 @@
 package softroce
 
 import (
+	"cmp"
 	crand "crypto/rand"
 	"fmt"
 	"math/rand/v2"
@@ -24,50 +25,19 @@ const (
 	gatherTime = time.Millisecond
 )
 
-// A carrier moves datagrams for one device: a socket, or a place on a Network.
-type carrier interface {
-	// route returns the largest path MTU towards an address, or why it is out of reach.
-	route(to netip.Addr) (mtu int, err error)
-	// reserve queues a datagram, which the caller fills in before its next
-	// call, and says which IPv4 identification it will have.
-	reserve(to netip.Addr, tos uint8, size int) (packet []byte, id uint16)
-	// flush sends what is queued without waiting, and counts the datagrams
-	// that it could not send.
-	flush() (failed int)
-	// serve delivers batches, which it lends for the call, until close.
-	serve(deliver func([]datagram))
-	close()
-}
-
-// carrierInfo describes a carrier.
-type carrierInfo struct {
-	iface   string
-	mtu     int  // the largest path MTU
-	buffer  int  // bytes that the kernel holds for the device, overhead included
-	knowsID bool // datagram.id is a fact and not a guess
-}
-
-type datagram struct {
-	from netip.AddrPort
-	id   uint16
-	data []byte
-	// bounced marks the start of one of our own packets, which from has
-	// returned because nothing has its port.
-	bounced bool
-}
-
 // A Driver is one software device on one IP address. It implements [verbs.Driver].
 type Driver struct {
 	addr    netip.Addr // without a zone
 	guid    uint64
 	profile Profile
-	carrier carrier
-	link    carrierInfo
+	hooks   Hooks
+	carrier Carrier
+	link    CarrierInfo
 	served  sync.WaitGroup
 
 	// mu guards what follows, the carrier's send side, and every object of the
 	// device except where a CQ or a channel says otherwise. Registered memory is
-	// touched only under it. Whatever may have queued work releases it with unlock.
+	// touched only under it. Code that may have queued work releases it with unlock.
 	mu       sync.Mutex
 	clock    time.Time // read once for each hold of mu
 	random   *rand.Rand
@@ -77,66 +47,60 @@ type Driver struct {
 	removed  bool
 	portDown bool
 	devices  map[*device]struct{}
-	cqs      []*cq
+	cqs      []verbs.CQ
 	qps      map[uint32]*qp
 	keys     map[uint32]*mr
 	peers    map[netip.Addr]*peer
 	agent    agent
-	injected injections
 
 	// Work that unlock does, once for a whole batch of packets or requests.
-	owingAcks fifo[*qp]
-	duePeers  fifo[*peer]
-	brokenCQs fifo[*cq]
+	pendingAcks fifo[*qp]
+	duePeers    fifo[*peer]
+	brokenCQs   fifo[*cq]
 
 	mayGather bool  // this hold of mu has queued only unhurried packets
-	gathering alarm // sends them, unless other packets take them along first
+	gathering timer // sends them, unless other packets take them along first
 }
 
 // New starts a device on UDP port 4791 of addr, which must be one of this
 // host's addresses.
-func New(addr netip.Addr) (*Driver, error) { return NewWithProfile(addr, Profile{}) }
+func New(addr netip.Addr) (*Driver, error) { return Start(addr, Options{}) }
 
-// NewWithProfile is New for a device with the given limits.
-func NewWithProfile(addr netip.Addr, profile Profile) (*Driver, error) {
+// Options are for tests. The zero value is the device that New starts.
+type Options struct {
+	Profile Profile
+	Hooks   Hooks
+	// A Carrier takes the place of the socket. Keys, QP numbers and PSNs then
+	// follow from Seed.
+	Carrier     Carrier
+	CarrierInfo CarrierInfo
+	Seed        [32]byte
+}
+
+// Start is New with options.
+func Start(addr netip.Addr, o Options) (_ *Driver, err error) {
 	addr = addr.Unmap()
-	if err := checkAddr(addr); err != nil {
-		return nil, err
-	}
-	c, link, err := openSocket(addr)
-	if err != nil {
-		return nil, fmt.Errorf("start software RoCE on %v: %w", addr, err)
-	}
-	var seed [32]byte
-	crand.Read(seed[:])
-	d, err := newDriver(addr, profile, c, link, seed)
-	if err != nil {
-		c.close()
-		return nil, err
-	}
-	d.start()
-	return d, nil
-}
-
-func isUnicast(addr netip.Addr) bool {
-	return addr.IsGlobalUnicast() || addr.IsLoopback() || addr.IsLinkLocalUnicast()
-}
-
-func checkAddr(addr netip.Addr) error {
+	fail := func(err error) (*Driver, error) { return nil, fmt.Errorf("start software RoCE on %v: %w", addr, err) }
 	if !isUnicast(addr) {
-		return fmt.Errorf("start software RoCE on %v: it needs one unicast address of this host, such as 127.0.0.1: %w", addr, syscall.EINVAL)
+		return fail(fmt.Errorf("it needs one unicast address of this host, such as 127.0.0.1: %w", syscall.EINVAL))
 	}
-	return nil
-}
-
-func newDriver(addr netip.Addr, profile Profile, c carrier, link carrierInfo, seed [32]byte) (*Driver, error) {
-	profile, err := profile.filled(link.mtu)
-	if err != nil {
-		return nil, fmt.Errorf("start software RoCE on %v: %w", addr, err)
+	onSocket := o.Carrier == nil
+	if onSocket {
+		if o.Carrier, o.CarrierInfo, err = openSocket(addr); err != nil {
+			return fail(err)
+		}
+		crand.Read(o.Seed[:])
+	}
+	if o.Profile, err = o.Profile.filled(o.CarrierInfo.MTU); err != nil {
+		if onSocket {
+			o.Carrier.Close()
+		}
+		return fail(err)
 	}
 	d := &Driver{
-		addr: addr.WithZone(""), profile: profile, carrier: c, link: link,
-		random:  rand.New(rand.NewChaCha8(seed)),
+		addr: addr.WithZone(""), profile: o.Profile, carrier: o.Carrier, link: o.CarrierInfo,
+		hooks:   cmp.Or[Hooks](o.Hooks, noHooks{}),
+		random:  rand.New(rand.NewChaCha8(o.Seed)),
 		devices: map[*device]struct{}{},
 		qps:     map[uint32]*qp{},
 		keys:    map[uint32]*mr{},
@@ -146,11 +110,14 @@ func newDriver(addr netip.Addr, profile Profile, c carrier, link carrierInfo, se
 	// so each start has a new GUID: a locally administered one.
 	d.guid = d.random.Uint64()>>8 | 0x02<<56
 	d.agent.init(d)
-	d.gathering = alarm{d: d, ring: func() {}} // the unlock that follows does the work
+	d.gathering = timer{d: d, expired: func() {}} // the unlock that follows does the work
+	d.served.Go(func() { d.carrier.Serve(d.receive) })
 	return d, nil
 }
 
-func (d *Driver) start() { d.served.Go(func() { d.carrier.serve(d.receive) }) }
+func isUnicast(addr netip.Addr) bool {
+	return addr.IsGlobalUnicast() || addr.IsLoopback() || addr.IsLinkLocalUnicast()
+}
 
 // Addr returns the device's address.
 func (d *Driver) Addr() netip.Addr { return d.addr }
@@ -164,10 +131,28 @@ func (d *Driver) Close() error {
 	d.remove()
 	d.unlock()
 	if first {
-		d.carrier.close()
+		d.carrier.Close()
 	}
 	d.served.Wait()
 	return nil
+}
+
+// remove ends all traffic, as when Linux removes a device.
+func (d *Driver) remove() {
+	if d.removed {
+		return
+	}
+	d.removed = true
+	for _, q := range d.qps {
+		q.disconnect()
+	}
+	for dev := range d.devices {
+		dev.removed = true
+		if dev.fatal {
+			dev.events.notify()
+		}
+	}
+	d.agent.deviceRemoved()
 }
 
 // Devices implements [verbs.Driver].
@@ -189,7 +174,7 @@ func (d *Driver) info() verbs.DeviceInfo {
 }
 
 func (d *Driver) port() verbs.Port {
-	return verbs.Port{Number: portNumber, Active: !d.portDown, MTU: d.profile.MTU, Interface: d.link.iface}
+	return verbs.Port{Number: portNumber, Active: !d.portDown, MTU: d.profile.MTU, Interface: d.link.Interface}
 }
 
 // Open implements [verbs.Driver].
@@ -199,7 +184,7 @@ func (d *Driver) Open(name string) (verbs.Device, error) {
 	if name != DeviceName || d.removed {
 		return nil, fmt.Errorf("open %q: %w: %w", name, verbs.ErrNoDevice, syscall.ENODEV)
 	}
-	if err := d.allocate(Device); err != nil {
+	if err := d.hooks.Allocate(Device, 0); err != nil {
 		return nil, err
 	}
 	dev := &device{d: d}
@@ -214,7 +199,7 @@ func (d *Driver) OpenCM() (verbs.CM, error) {
 	if d.closed {
 		return nil, fmt.Errorf("open the connection manager: %w", os.ErrClosed)
 	}
-	if err := d.allocate(CM); err != nil {
+	if err := d.hooks.Allocate(CM, 0); err != nil {
 		return nil, err
 	}
 	return &cm{d: d}, nil
@@ -230,12 +215,12 @@ func (d *Driver) now() time.Time {
 // unlock does the work that was put off while mu was held, sends the packets
 // that came of it in one batch, and releases mu.
 func (d *Driver) unlock() {
-	for d.owingAcks.len()+d.duePeers.len()+d.brokenCQs.len() > 0 {
+	for d.pendingAcks.len()+d.duePeers.len()+d.brokenCQs.len() > 0 {
 		switch {
 		case d.brokenCQs.len() > 0:
 			d.brokenCQs.pop().failUsers()
-		case d.owingAcks.len() > 0:
-			q := d.owingAcks.pop()
+		case d.pendingAcks.len() > 0:
+			q := d.pendingAcks.pop()
 			q.in.listed = false
 			q.acknowledge()
 		default:
@@ -244,7 +229,7 @@ func (d *Driver) unlock() {
 	}
 	switch {
 	case !d.mayGather:
-		d.counts[sendErrors] += uint64(d.carrier.flush())
+		d.counts[sendErrors] += uint64(d.carrier.Flush())
 		d.gathering.clear()
 	case !d.gathering.isSet():
 		d.gathering.set(gatherTime)
@@ -257,13 +242,13 @@ func (d *Driver) transmit(to netip.Addr, tos uint8, p *wire.Packet) {
 	if d.removed || d.portDown {
 		return
 	}
-	packet, id := d.carrier.reserve(to, tos, p.Size())
+	packet, id := d.carrier.Reserve(to, tos, p.Size())
 	p.Put(packet)
 	d.icrc.Seal(packet, wire.Envelope{From: netip.AddrPortFrom(d.addr, wire.UDPPort), To: to, ID: id})
 	d.counts[sentPackets]++
 }
 
-func (d *Driver) receive(batch []datagram) {
+func (d *Driver) receive(batch []Datagram) {
 	d.mu.Lock()
 	defer d.unlock()
 	if d.removed || d.portDown {
@@ -274,15 +259,15 @@ func (d *Driver) receive(batch []datagram) {
 	}
 }
 
-func (d *Driver) handle(g *datagram) {
-	if g.bounced {
+func (d *Driver) handle(g *Datagram) {
+	if g.Bounced {
 		d.counts[bouncedPackets]++
-		d.agent.bounce(g.from.Addr(), g.data)
+		d.agent.bounce(g.From.Addr(), g.Data)
 		return
 	}
 	d.counts[receivedPackets]++
 	var p wire.Packet
-	if p.Parse(g.data) != nil {
+	if p.Parse(g.Data) != nil {
 		d.counts[malformedPackets]++
 		return
 	}
@@ -291,11 +276,11 @@ func (d *Driver) handle(g *datagram) {
 		return
 	}
 	if p.Opcode == wire.Datagram {
-		d.agent.receive(g.from.Addr(), &p)
+		d.agent.receive(g.From.Addr(), &p)
 		return
 	}
 	switch q := d.qps[p.QP]; {
-	case q == nil || q.peer == nil || q.peer.addr != g.from.Addr():
+	case q == nil || q.peer == nil || q.peer.addr != g.From.Addr():
 		d.counts[strayPackets]++
 	case p.Opcode.IsResponse():
 		q.handleResponse(&p)
@@ -304,12 +289,12 @@ func (d *Driver) handle(g *datagram) {
 	}
 }
 
-func (d *Driver) intact(g *datagram) bool {
-	e := wire.Envelope{From: g.from, To: d.addr, ID: g.id}
-	if d.link.knowsID {
-		return d.icrc.Check(g.data, e)
+func (d *Driver) intact(g *Datagram) bool {
+	e := wire.Envelope{From: g.From, To: d.addr, ID: g.ID}
+	if d.link.KnowsID {
+		return d.icrc.Check(g.Data, e)
 	}
-	return d.icrc.CheckAnyID(g.data, e)
+	return d.icrc.CheckAnyID(g.Data, e)
 }
 
 // unusedKey draws a number within mask that is not in use. It leaves out the

@@ -35,7 +35,7 @@ func (id *cmID) handle(m *wire.Message) {
 func (id *cmID) handleREP(m *wire.Message) {
 	switch {
 	case id.state == idREQSent:
-		id.alarm.stop()
+		id.timer.stop()
 		id.state = idREPReceived
 		params := id.adopt(m, m.Private)
 		if id.d.profile.IWARP {
@@ -87,7 +87,7 @@ func (id *cmID) handleDREQ(m *wire.Message) {
 		id.send(&wire.Message{Kind: wire.DREP})
 		id.end(idEnded)
 	} else {
-		id.alarm.stop()
+		id.timer.stop()
 		id.state = idDREQReceived
 	}
 	id.report(verbs.Disconnected, 0, verbs.ConnParams{})

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"net/netip"
@@ -7,7 +7,10 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
+	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
 var (
@@ -17,10 +20,10 @@ var (
 )
 
 const (
-	allAccess  = verbs.LocalWrite | remoteAccess
-	hostMemory = 4 << 20
-	queueDepth = 256
-	patience   = 5 * time.Minute
+	allAccess   = verbs.LocalWrite | softroce.RemoteAccess
+	hostMemory  = 4 << 20
+	queueDepth  = 256
+	giveUpAfter = 5 * time.Minute
 )
 
 // must is for calls whose failure is not what a test is about.
@@ -37,14 +40,14 @@ func check(err error) {
 
 // A host is an open device with one CQ, one CM channel and one region.
 type host struct {
-	*Driver
+	*simnet.Device
 	t       testing.TB
 	dev     verbs.Device
 	pd      verbs.PD
 	channel verbs.CompChannel
 	cq      verbs.CQ
 	cm      verbs.CM
-	news    chan struct{}
+	cmReady chan struct{}
 	mem     []byte
 	mr      verbs.MR
 }
@@ -52,13 +55,13 @@ type host struct {
 // spareMemory is reused, since page faults would be most of what the tests do.
 var spareMemory [][]byte
 
-func newHost(t testing.TB, d *Driver) *host {
-	h := &host{Driver: d, t: t, dev: must(d.Open(DeviceName)), cm: must(d.OpenCM()), news: make(chan struct{}, 1)}
+func newHost(t testing.TB, d *simnet.Device) *host {
+	h := &host{Device: d, t: t, dev: must(d.Open(softroce.DeviceName)), cm: must(d.OpenCM()), cmReady: make(chan struct{}, 1)}
 	h.pd, h.channel = must(h.dev.AllocPD()), must(h.dev.CreateCompChannel())
-	h.cq = must(h.dev.CreateCQ(min(1<<14, d.profile.MaxCQEntries), h.channel, 0))
+	h.cq = must(h.dev.CreateCQ(min(1<<14, d.FilledProfile().MaxCQEntries), h.channel, 0))
 	h.cm.Subscribe(func() {
 		select {
-		case h.news <- struct{}{}:
+		case h.cmReady <- struct{}{}:
 		default:
 		}
 	})
@@ -78,17 +81,26 @@ func newHost(t testing.TB, d *Driver) *host {
 
 // A lab is two hosts on a network in memory, on a fake clock.
 type lab struct {
-	*Network
+	*simnet.Network
 	a, b *host
 }
 
-func inLab(t *testing.T, seed uint64, profile Profile, body func(t *testing.T, l *lab)) {
+func inLab(t *testing.T, seed uint64, profile simnet.Profile, body func(t *testing.T, l *lab)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		n := NewNetwork(seed)
+		n := simnet.NewNetwork(seed)
 		defer n.Close()
 		body(t, &lab{n, newHost(t, must(n.Attach(addrA, profile))), newHost(t, must(n.Attach(addrB, profile)))})
 	})
+}
+
+func (h *host) peers() (n int) {
+	softroce.WithState(h.Driver, func(s softroce.State) { n = s.Peers() })
+	return n
+}
+
+func (h *host) transmit(to netip.Addr, p *wire.Packet) {
+	softroce.WithState(h.Driver, func(s softroce.State) { s.Transmit(to, p) })
 }
 
 func (h *host) buffer(offset, length int) verbs.Buffer {
@@ -104,7 +116,7 @@ func (h *host) request(op verbs.Opcode, to *host, offset, length int) verbs.Send
 }
 
 func (h *host) newQP() verbs.QP {
-	return must(h.pd.CreateQP(verbs.QPConfig{CQ: h.cq, SendDepth: queueDepth, RecvDepth: queueDepth, Inline: min(64, h.profile.MaxInline)}))
+	return must(h.pd.CreateQP(verbs.QPConfig{CQ: h.cq, SendDepth: queueDepth, RecvDepth: queueDepth, Inline: min(64, h.FilledProfile().MaxInline)}))
 }
 
 func post(q verbs.QP, requests ...verbs.SendRequest) { must(q.PostSend(requests)) }
@@ -119,14 +131,14 @@ func (h *host) completion() verbs.Completion {
 	if must(h.cq.Poll(one[:])) == 1 {
 		return one[0]
 	}
-	defer time.AfterFunc(patience, h.channel.Interrupt).Stop()
+	defer time.AfterFunc(giveUpAfter, h.channel.Interrupt).Stop()
 	for {
 		check(h.cq.Arm())
 		if must(h.cq.Poll(one[:])) == 1 {
 			return one[0]
 		}
 		if _, err := h.channel.Wait(); err != nil {
-			h.t.Fatalf("no completion on %v; counters %v", h.addr, h.Counters())
+			h.t.Fatalf("no completion on %v; counters %v", h.Addr(), h.Counters())
 		}
 	}
 }
@@ -135,7 +147,7 @@ func (h *host) expect(statuses ...verbs.Status) {
 	h.t.Helper()
 	for i, want := range statuses {
 		if got := h.completion(); got.Status != want {
-			h.t.Fatalf("completion %d on %v: %v, want %v", i, h.addr, got.Status, want)
+			h.t.Fatalf("completion %d on %v: %v, want %v", i, h.Addr(), got.Status, want)
 		}
 	}
 }
@@ -163,14 +175,14 @@ func (h *host) event(want verbs.CMType) verbs.CMEvent {
 		check(err)
 		if ok {
 			if event.Type != want {
-				h.t.Fatalf("CM event %d with status %d on %v, want %d", event.Type, event.Status, h.addr, want)
+				h.t.Fatalf("CM event %d with status %d on %v, want %d", event.Type, event.Status, h.Addr(), want)
 			}
 			return event
 		}
 		select {
-		case <-h.news:
-		case <-time.After(patience):
-			h.t.Fatalf("no CM event %d on %v", want, h.addr)
+		case <-h.cmReady:
+		case <-time.After(giveUpAfter):
+			h.t.Fatalf("no CM event %d on %v", want, h.Addr())
 		}
 	}
 }
@@ -178,21 +190,21 @@ func (h *host) event(want verbs.CMType) verbs.CMEvent {
 func (h *host) noEvent() {
 	h.t.Helper()
 	if event, ok, _ := h.cm.NextEvent(); ok {
-		h.t.Fatalf("CM event %d with status %d on %v, want none", event.Type, event.Status, h.addr)
+		h.t.Fatalf("CM event %d with status %d on %v, want none", event.Type, event.Status, h.Addr())
 	}
 }
 
-func (h *host) wantCount(c counter, want uint64) {
+func (h *host) wantCount(name string, want uint64) {
 	h.t.Helper()
-	if got := h.Counters()[counterNames[c]]; got != want {
-		h.t.Errorf("%s on %v is %d, want %d", counterNames[c], h.addr, got, want)
+	if got := h.Counters()[name]; got != want {
+		h.t.Errorf("%s on %v is %d, want %d", name, h.Addr(), got, want)
 	}
 }
 
 // terms are the attributes of both ends of a connection made without the CM.
 func terms(mtu int) verbs.QPAttr {
 	return verbs.QPAttr{
-		Access: remoteAccess, Port: portNumber, PathMTU: mtu, AckTimeout: 17, RetryCount: 7, RNRRetryCount: 7,
+		Access: softroce.RemoteAccess, Port: softroce.PortNumber, PathMTU: mtu, AckTimeout: 17, RetryCount: 7, RNRRetryCount: 7,
 		RNRTimer: 14, InitiatorDepth: 4, ResponderResources: 4, RecvPSN: 100, SendPSN: 100,
 	}
 }
@@ -200,7 +212,7 @@ func terms(mtu int) verbs.QPAttr {
 func aim(q verbs.QP, to netip.Addr, number uint32, a verbs.QPAttr) {
 	a.Path.GID, a.PeerQP = to.As16(), number
 	for _, a.State = range []verbs.QPState{verbs.StateInit, verbs.StateRTR, verbs.StateRTS} {
-		a.Mask, _, _ = transition(a.State-1, a.State)
+		a.Mask, _, _ = softroce.Transition(a.State-1, a.State)
 		a.Mask |= verbs.AttrState
 		check(q.Modify(&a))
 	}
@@ -208,8 +220,8 @@ func aim(q verbs.QP, to netip.Addr, number uint32, a verbs.QPAttr) {
 
 func join(a, b *host, attr verbs.QPAttr) (qa, qb verbs.QP) {
 	qa, qb = a.newQP(), b.newQP()
-	aim(qa, b.addr, qb.Number(), attr)
-	aim(qb, a.addr, qa.Number(), attr)
+	aim(qa, b.Addr(), qb.Number(), attr)
+	aim(qb, a.Addr(), qa.Number(), attr)
 	return qa, qb
 }
 
@@ -234,7 +246,7 @@ func (h *host) listen(backlog int) (verbs.ID, netip.AddrPort) {
 	id := must(h.cm.CreateID())
 	check(id.Bind(netip.AddrPortFrom(netip.IPv6Unspecified(), 0), false))
 	check(id.Listen(backlog))
-	return id, netip.AddrPortFrom(h.addr, must(id.Route()).Local.Port())
+	return id, netip.AddrPortFrom(h.Addr(), must(id.Route()).Local.Port())
 }
 
 // dial goes as far as sending the REQ.

@@ -177,7 +177,7 @@ func (id *cmID) ResolveAddr(local, remote netip.AddrPort, _ time.Duration) error
 	}
 	mtu, unreachable := 0, error(syscall.ENETUNREACH)
 	if isUnicast(to) && to.Is4() == d.addr.Is4() {
-		mtu, unreachable = d.carrier.route(to)
+		mtu, unreachable = d.carrier.Route(to)
 	}
 	return id.do("resolve an address", func() error {
 		switch {
@@ -233,7 +233,7 @@ func (id *cmID) Close() error {
 	return nil
 }
 
-// close tells the peer once, and like the kernel does not wait to be heard.
+// close tells the peer once, and like the kernel does not wait for an answer.
 func (id *cmID) close() {
 	a := &id.d.agent
 	switch id.state {
@@ -247,7 +247,7 @@ func (id *cmID) close() {
 	id.end(idClosed)
 	id.unbind()
 	delete(a.ids, id.number)
-	id.d.release(ID)
+	id.d.hooks.Release(ID, 0)
 	if id.unclaimed > 0 {
 		for _, request := range a.ids {
 			if request.listener == id {

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"errors"
@@ -10,7 +10,9 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -26,12 +28,12 @@ func wantErr(t *testing.T, err, want error) {
 func (h *host) wantEvents(want ...verbs.AsyncType) {
 	h.t.Helper()
 	if got := h.asyncEvents(); !slices.Equal(got, want) {
-		h.t.Errorf("events %v on %v, want %v", got, h.addr, want)
+		h.t.Errorf("events %v on %v, want %v", got, h.Addr(), want)
 	}
 }
 
 func TestProfileLimits(t *testing.T) {
-	profile := Profile{MaxCQEntries: 8, MaxQPRequests: queueDepth, CompletionVectors: 1, MaxInline: None, InitiatorDepth: 4, NoResize: true, NoAtomics: true}
+	profile := simnet.Profile{MaxCQEntries: 8, MaxQPRequests: queueDepth, CompletionVectors: 1, MaxInline: simnet.None, InitiatorDepth: 4, NoResize: true, NoAtomics: true}
 	inLab(t, 1, profile, func(t *testing.T, l *lab) {
 		a := l.a
 		wantErr(t, errOf(a.dev.CreateCQ(9, nil, 0)), syscall.EINVAL)
@@ -42,7 +44,7 @@ func TestProfileLimits(t *testing.T) {
 		q, _ := join(a, l.b, terms(mtu))
 		wantErr(t, errOf(q.PostSend([]verbs.SendRequest{a.request(verbs.FetchAdd, l.b, 0, 8)})), syscall.EINVAL)
 
-		c := newHost(t, must(l.Attach(addrC, Profile{MaxInline: 64, TrimInline: true})))
+		c := newHost(t, must(l.Attach(addrC, simnet.Profile{MaxInline: 64, TrimInline: true})))
 		if got := must(c.pd.CreateQP(verbs.QPConfig{CQ: c.cq, Inline: 200})).Inline(); got != 64 {
 			t.Errorf("granted %d bytes inline", got)
 		}
@@ -50,15 +52,15 @@ func TestProfileLimits(t *testing.T) {
 		post(q, c.request(verbs.FetchAdd, a, 0, 8))
 		c.expect(verbs.RemoteInvalidRequest)
 
-		wantErr(t, errOf(l.Attach(addrC, Profile{})), syscall.EADDRINUSE)
-		for _, bad := range []Profile{{MTU: 8192}, {InitiatorDepth: 129}, {MaxCQEntries: None}} {
+		wantErr(t, errOf(l.Attach(addrC, simnet.Profile{})), syscall.EADDRINUSE)
+		for _, bad := range []simnet.Profile{{MTU: 8192}, {InitiatorDepth: 129}, {MaxCQEntries: simnet.None}} {
 			wantErr(t, errOf(l.Attach(addrC.Next(), bad)), syscall.EINVAL)
 		}
 	})
 }
 
 func TestMisuseIsRefused(t *testing.T) {
-	inLab(t, 1, Profile{MTU: 1024}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{MTU: 1024}, func(t *testing.T, l *lab) {
 		a, q := l.a, l.a.newQP()
 		wantErr(t, errOf(q.PostRecv(make([]verbs.RecvRequest, 1))), syscall.EINVAL)
 		wantErr(t, errOf(q.PostSend(make([]verbs.SendRequest, 1))), syscall.EINVAL)
@@ -72,7 +74,7 @@ func TestMisuseIsRefused(t *testing.T) {
 				func(a *verbs.QPAttr) { a.Mask |= verbs.AttrPeerQP }, func(a *verbs.QPAttr) { a.State = verbs.StateInit }},
 		} {
 			good.State = verbs.QPState(i + 1)
-			good.Mask, _, _ = transition(good.State-1, good.State)
+			good.Mask, _, _ = softroce.Transition(good.State-1, good.State)
 			good.Mask |= verbs.AttrState
 			for _, spoil := range spoils {
 				bad := good
@@ -82,7 +84,7 @@ func TestMisuseIsRefused(t *testing.T) {
 			check(q.Modify(&good))
 		}
 		for _, bad := range []verbs.SendRequest{
-			{Opcode: 1}, {Opcode: verbs.FetchAdd, Local: a.buffer(0, 4)}, {Opcode: verbs.Read, Flags: verbs.Inline}, {Local: verbs.Buffer{Length: maxMessage + 1}},
+			{Opcode: 1}, {Opcode: verbs.FetchAdd, Local: a.buffer(0, 4)}, {Opcode: verbs.Read, Flags: verbs.Inline}, {Local: verbs.Buffer{Length: softroce.MaxMessage + 1}},
 		} {
 			wantErr(t, errOf(q.PostSend([]verbs.SendRequest{bad})), syscall.EINVAL)
 		}
@@ -93,19 +95,49 @@ func TestMisuseIsRefused(t *testing.T) {
 		for _, parent := range []func() error{a.dev.Close, a.pd.Close, a.channel.Close, a.cq.Close} {
 			wantErr(t, parent(), syscall.EBUSY)
 		}
-		if got, want := a.Live(), (Objects{1, 1, 1, 1, 1, 1, 1, 0, hostMemory}); got != want {
+		if got, want := a.Live(), (simnet.Objects{Devices: 1, PDs: 1, MRs: 1, Channels: 1, CQs: 1, QPs: 1, CMs: 1, RegisteredBytes: hostMemory}); got != want {
 			t.Errorf("live %+v, want %+v", got, want)
 		}
 		check(errors.Join(q.Close(), a.cq.Close(), a.channel.Close(), a.mr.Close(), a.pd.Close(), a.dev.Close(), a.cm.Close()))
 		wantErr(t, q.Close(), os.ErrClosed)
-		if live := a.Live(); live != (Objects{}) || len(a.peers) != 0 {
-			t.Errorf("live %+v, and %d peers", live, len(a.peers))
+		if live := a.Live(); live != (simnet.Objects{}) || a.peers() != 0 {
+			t.Errorf("live %+v, and %d peers", live, a.peers())
 		}
 	})
 }
 
+func TestClosedObjectsRefuseCalls(t *testing.T) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
+		a := l.a
+		q, _ := join(a, l.b, terms(mtu))
+		post(q, a.request(verbs.Write, l.b, 0, 1)) // leaves a completion behind
+		synctest.Wait()
+		pd, cq := must(a.dev.AllocPD()), must(a.dev.CreateCQ(1, nil, 0))
+		check(errors.Join(q.Close(), a.cq.Close(), a.channel.Close(), a.mr.Close(), a.pd.Close()))
+		for call, err := range map[string]error{
+			"PostSend":                errOf(q.PostSend(make([]verbs.SendRequest, 1))),
+			"PostRecv":                errOf(q.PostRecv(make([]verbs.RecvRequest, 1))),
+			"Modify":                  q.Modify(&verbs.QPAttr{Mask: verbs.AttrState, State: verbs.StateReset}),
+			"Poll":                    errOf(a.cq.Poll(make([]verbs.Completion, 1))),
+			"Arm":                     a.cq.Arm(),
+			"Resize":                  a.cq.Resize(8),
+			"CreateCQ on the channel": errOf(a.dev.CreateCQ(1, a.channel, 0)),
+			"CreateQP on the CQ":      errOf(pd.CreateQP(verbs.QPConfig{CQ: a.cq})),
+			"CreateQP in the PD":      errOf(a.pd.CreateQP(verbs.QPConfig{CQ: cq})),
+			"RegisterMR":              errOf(a.pd.RegisterMR(a.mem, 0)),
+		} {
+			if !errors.Is(err, os.ErrClosed) {
+				t.Errorf("%s after Close: %v", call, err)
+			}
+		}
+		check(errors.Join(pd.Close(), cq.Close(), a.dev.Close()))
+		wantErr(t, errOf(a.dev.QueryPort(1)), os.ErrClosed)
+		wantErr(t, errOf(a.dev.AllocPD()), os.ErrClosed)
+	})
+}
+
 func TestResetQPConnectsAgain(t *testing.T) {
-	inLab(t, 1, Profile{}, func(_ *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(_ *testing.T, l *lab) {
 		q, _ := join(l.a, l.b, terms(mtu))
 		write := l.a.request(verbs.Write, l.b, 0, 1)
 		post(q, write)
@@ -125,7 +157,7 @@ func TestResetQPConnectsAgain(t *testing.T) {
 }
 
 func TestCQOverrun(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		check(l.a.cq.Resize(2))
 		q, _ := join(l.a, l.b, terms(mtu))
 		join(l.a, l.b, terms(mtu))
@@ -143,7 +175,7 @@ func TestCQOverrun(t *testing.T) {
 }
 
 func TestInjectedEvents(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		a, woken := l.a, 0
 		a.dev.Subscribe(func() { woken++ })
 		first, _ := join(a, l.b, terms(mtu))
@@ -177,7 +209,7 @@ func TestInjectedEvents(t *testing.T) {
 }
 
 func TestPortFlap(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		q, _ := join(l.a, l.b, terms(mtu))
 		l.b.SetPort(false)
 		l.b.SetPort(false)
@@ -193,7 +225,7 @@ func TestPortFlap(t *testing.T) {
 }
 
 func TestRemovalAndReturn(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		dialed, accepted := connect(l.a, l.b)
 		_, wildcard := l.b.listen(1)
 		postRecv(accepted.qp, 0, l.b.buffer(0, 1))
@@ -203,7 +235,7 @@ func TestRemovalAndReturn(t *testing.T) {
 		}
 		l.b.wantEvents()
 		wantErr(t, errOf(l.b.Devices()), verbs.ErrNoDevice)
-		wantErr(t, errOf(l.b.Open(DeviceName)), syscall.ENODEV)
+		wantErr(t, errOf(l.b.Open(softroce.DeviceName)), syscall.ENODEV)
 		wantErr(t, accepted.id.Disconnect(), syscall.ENODEV)
 
 		l.b.Restore()
@@ -212,12 +244,12 @@ func TestRemovalAndReturn(t *testing.T) {
 		l.a.expect(verbs.RetryExceeded)
 		l.a.dial(wildcard)
 		l.b.event(verbs.ConnectRequest)
-		connect(l.a, newHost(t, l.b.Driver))
+		connect(l.a, newHost(t, l.b.Device))
 	})
 }
 
 func TestFailAllocation(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
 		a := l.a
 		a.FailAllocation(2, syscall.EAGAIN)
 		must(a.dev.AllocPD())
@@ -225,7 +257,7 @@ func TestFailAllocation(t *testing.T) {
 		if wantErr(t, errOf(a.cm.CreateID()), syscall.EAGAIN); a.Live() != before {
 			t.Error("the failed ID is counted")
 		}
-		if a.FailAllocation(1, syscall.ENOMEM, MR, QP) {
+		if a.FailAllocation(1, syscall.ENOMEM, softroce.MR, softroce.QP) {
 			t.Error("the failure is still pending")
 		}
 		must(a.dev.AllocPD())
@@ -243,7 +275,7 @@ func connectIWARP(l *lab) (dialed, accepted end) {
 }
 
 func TestIWARPRules(t *testing.T) {
-	inLab(t, 1, Profile{IWARP: true}, func(t *testing.T, l *lab) {
+	inLab(t, 1, simnet.Profile{IWARP: true}, func(t *testing.T, l *lab) {
 		a, b := l.a, l.b
 		if a.dev.Info().Transport != verbs.IWARP {
 			t.Error("the transport is not iWARP")
@@ -277,14 +309,12 @@ func TestIWARPRules(t *testing.T) {
 
 func TestNetworkFaults(t *testing.T) {
 	// arrivals sends 1000 packets that draw no answer, and returns B's counters.
-	arrivals := func(seed uint64, faults Faults) (counts map[string]uint64, number uint32) {
-		inLab(t, seed, Profile{}, func(t *testing.T, l *lab) {
+	arrivals := func(seed uint64, faults simnet.Faults) (counts map[string]uint64, number uint32) {
+		inLab(t, seed, simnet.Profile{}, func(t *testing.T, l *lab) {
 			l.SetFaults(faults)
-			l.a.mu.Lock()
 			for range 1000 {
-				l.a.transmit(addrB, 0, &wire.Packet{Opcode: wire.SendOnly, Payload: make([]byte, 1000)})
+				l.a.transmit(addrB, &wire.Packet{Opcode: wire.SendOnly, Payload: make([]byte, 1000)})
 			}
-			l.a.unlock()
 			if synctest.Wait(); faults.Delay > 0 && l.b.Counters()["rcvd_pkts"] > 0 {
 				t.Error("a packet came early")
 			}
@@ -294,13 +324,13 @@ func TestNetworkFaults(t *testing.T) {
 		return counts, number
 	}
 	for _, c := range []struct {
-		faults  Faults
+		faults  simnet.Faults
 		counter string
 		about   int
 	}{
-		{Faults{Loss: 0.3}, "rcvd_pkts", 700},
-		{Faults{Duplicate: 0.3, Delay: time.Second}, "rcvd_pkts", 1300},
-		{Faults{Corrupt: 0.3}, "icrc_err", 300},
+		{simnet.Faults{Loss: 0.3}, "rcvd_pkts", 700},
+		{simnet.Faults{Duplicate: 0.3, Delay: time.Second}, "rcvd_pkts", 1300},
+		{simnet.Faults{Corrupt: 0.3}, "icrc_err", 300},
 	} {
 		first, number := arrivals(1, c.faults)
 		again, same := arrivals(1, c.faults)
@@ -309,8 +339,8 @@ func TestNetworkFaults(t *testing.T) {
 			t.Errorf("%+v: %s is %d and then %d; QPs %d, %d and %d", c.faults, c.counter, got, again[c.counter], number, same, other)
 		}
 	}
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
-		l.SetFaults(Faults{Reorder: 0.1})
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
+		l.SetFaults(simnet.Faults{Reorder: 0.1})
 		q, _ := join(l.a, l.b, terms(mtu))
 		post(q, l.a.request(verbs.Write, l.b, 0, 100*mtu))
 		if l.a.expect(verbs.Success); l.b.Counters()["out_of_seq_request"] == 0 {
@@ -318,6 +348,6 @@ func TestNetworkFaults(t *testing.T) {
 		}
 		l.b.Close()
 		wantErr(t, must(l.a.cm.CreateID()).ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(addrB, 1), 0), syscall.EHOSTUNREACH)
-		must(l.Attach(addrB, Profile{}))
+		must(l.Attach(addrB, simnet.Profile{}))
 	})
 }

@@ -34,7 +34,7 @@ const (
 func (dev *device) AllocPD() (verbs.PD, error) {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
-	if err := dev.allocate(PD); err != nil {
+	if err := dev.allocate(PD, 0, false); err != nil {
 		return nil, err
 	}
 	return &pd{dev: dev}, nil
@@ -43,7 +43,7 @@ func (dev *device) AllocPD() (verbs.PD, error) {
 func (p *pd) Close() error {
 	p.dev.d.mu.Lock()
 	defer p.dev.d.mu.Unlock()
-	return p.dev.retire(PD, &p.closed, p.users)
+	return p.dev.retire(PD, 0, &p.closed, p.users)
 }
 
 func (p *pd) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
@@ -61,7 +61,7 @@ func (p *pd) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
 	d := p.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := p.dev.allocate(MR); err != nil {
+	if err := p.dev.allocate(MR, len(mem), p.closed); err != nil {
 		return nil, err
 	}
 	m := &mr{pd: p, mem: mem, addr: uint64(uintptr(unsafe.Pointer(&mem[0]))), access: access}
@@ -70,7 +70,6 @@ func (p *pd) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
 	m.rkey = unusedKey(d, d.keys, math.MaxUint32)
 	d.keys[m.rkey] = m
 	p.users++
-	d.injected.registeredBytes += len(mem)
 	return m, nil
 }
 
@@ -82,13 +81,12 @@ func (m *mr) Close() error {
 	d := m.pd.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := m.pd.dev.retire(MR, &m.closed, 0); err != nil {
+	if err := m.pd.dev.retire(MR, len(m.mem), &m.closed, 0); err != nil {
 		return err
 	}
 	delete(d.keys, m.lkey)
 	delete(d.keys, m.rkey)
 	m.pd.users--
-	d.injected.registeredBytes -= len(m.mem)
 	m.mem = nil
 	return nil
 }

@@ -2,6 +2,7 @@ package softroce
 
 import (
 	"fmt"
+	"os"
 	"syscall"
 
 	"github.com/verbline/verbline/internal/verbs"
@@ -22,6 +23,9 @@ var errQueueFull = fmt.Errorf("%s: the work queue is full: %w", DeviceName, sysc
 func (q *qp) PostSend(requests []verbs.SendRequest) (n int, err error) {
 	q.d.mu.Lock()
 	defer q.d.unlock()
+	if q.closed {
+		return 0, os.ErrClosed
+	}
 	unhurried := q.out.ackTimeout >= 16*gatherTime // that timer runs while a packet is held
 	for ; n < len(requests); n++ {
 		if err = q.checkSend(&requests[n]); err != nil {
@@ -81,7 +85,7 @@ func (q *qp) enqueue(r *verbs.SendRequest) {
 	s.end = s.first + uint64(q.packets(r.Local.Length))
 	q.out.posted = s.end
 	switch {
-	case q.mustHearFirst, s.fetches() && q.out.depth == 0:
+	case q.awaitsFirstMessage, s.fetches() && q.out.depth == 0:
 		s.fault = verbs.LocalQPError
 	case r.Flags&verbs.Inline != 0:
 		mem, ok := q.pd.local(r.Local, 0)
@@ -116,6 +120,9 @@ func (q *qp) memory(n uint64) ([]byte, bool) {
 func (q *qp) PostRecv(requests []verbs.RecvRequest) (n int, err error) {
 	q.d.mu.Lock()
 	defer q.d.unlock()
+	if q.closed {
+		return 0, os.ErrClosed
+	}
 	if q.state == verbs.StateReset {
 		return 0, refuse(syscall.EINVAL, "post a receive in QP state RESET")
 	}

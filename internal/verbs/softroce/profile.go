@@ -33,7 +33,7 @@ type Profile struct {
 	//   - a request that the listener's side posts before the dialer's first
 	//     message has arrived fails with LocalQPError;
 	//   - the dialer gets Established with its QP in RTS, and the listener's
-	//     side gets it on Accept, before the dialer has heard;
+	//     side gets it on Accept, before the dialer has gotRequest;
 	//   - the destination of a READ needs RemoteWrite.
 	IWARP bool
 }

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"bytes"
@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
@@ -144,9 +145,9 @@ func succeededIn(all []verbs.Completion, id uint64) bool {
 	return false
 }
 
-func randomFaults(r *rand.Rand, worst float64) Faults {
+func randomFaults(r *rand.Rand, worst float64) simnet.Faults {
 	some := func() float64 { return float64(r.IntN(2)) * r.Float64() * worst }
-	return Faults{
+	return simnet.Faults{
 		Loss: some(), Duplicate: 3 * some(), Reorder: some(), Corrupt: some() / 2,
 		Delay:  time.Duration(r.IntN(3)) * time.Millisecond,
 		Spread: []time.Duration{time.Microsecond, time.Millisecond, 2 * time.Second}[r.IntN(3)],
@@ -156,7 +157,7 @@ func randomFaults(r *rand.Rand, worst float64) Faults {
 // runFlows runs a flow each way, across the wrap of the PSN, and reports
 // whether every request succeeded. A harsh run also has few retries and outages.
 func runFlows(t *testing.T, seed uint64, harsh bool) (complete bool) {
-	inLab(t, seed, Profile{}, func(t *testing.T, l *lab) {
+	inLab(t, seed, simnet.Profile{}, func(t *testing.T, l *lab) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		attr, worst := terms(256<<r.IntN(5)), 0.03
 		attr.SendPSN = wire.Mask24 - r.Uint32N(100)

@@ -2,6 +2,7 @@ package softroce
 
 import (
 	"net/netip"
+	"os"
 	"sync/atomic"
 	"syscall"
 
@@ -9,8 +10,8 @@ import (
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
-// A qp is a reliable connection: a requester and a responder that share a
-// peer and a fate.
+// A qp is a reliable connection: a requester and a responder that have one
+// peer and fail together.
 type qp struct {
 	d      *Driver
 	pd     *pd
@@ -25,8 +26,8 @@ type qp struct {
 	peerQP uint32
 	mtu    int
 	tos    uint8
-	// mustHearFirst is iWARP's rule for the side that accepted.
-	mustHearFirst bool
+	// awaitsFirstMessage is iWARP's rule for the side that accepted.
+	awaitsFirstMessage bool
 
 	sends      workQueue[send]
 	receives   workQueue[verbs.RecvRequest]
@@ -63,12 +64,12 @@ func (p *pd) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q.sends.slots = make([]send, config.SendDepth)
 	q.receives.slots = make([]verbs.RecvRequest, config.RecvDepth)
 	q.inlineData = make([]byte, config.SendDepth*q.inline)
-	q.out.alarm = alarm{d: d, ring: q.timedOut}
-	q.in.pacer = alarm{d: d, ring: q.respond}
+	q.out.timer = timer{d: d, expired: q.timedOut}
+	q.in.pacer = timer{d: d, expired: q.respond}
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := p.dev.allocate(QP); err != nil {
+	if err := p.dev.allocate(QP, 0, p.closed || c.closed); err != nil {
 		return nil, err
 	}
 	q.number = unusedKey(d, d.qps, wire.Mask24)
@@ -84,7 +85,7 @@ func (q *qp) Inline() int    { return q.inline }
 func (q *qp) Close() error {
 	q.d.mu.Lock()
 	defer q.d.unlock()
-	if err := q.pd.dev.retire(QP, &q.closed, 0); err != nil {
+	if err := q.pd.dev.retire(QP, 0, &q.closed, 0); err != nil {
 		return err
 	}
 	q.reset()
@@ -124,6 +125,9 @@ func (q *qp) Modify(attr *verbs.QPAttr) error {
 }
 
 func (q *qp) modify(a *verbs.QPAttr) error {
+	if q.closed {
+		return os.ErrClosed
+	}
 	from, to, mask := q.state, q.state, a.Mask&^verbs.AttrState
 	if a.Mask&verbs.AttrState != 0 {
 		to = a.State
@@ -198,7 +202,7 @@ func (q *qp) disconnect() {
 	if q.peer == nil {
 		return
 	}
-	q.out.alarm.stop()
+	q.out.timer.stop()
 	q.in.pacer.stop()
 	q.in.replies.truncate(0)
 	q.peer.leave(q)
@@ -208,7 +212,7 @@ func (q *qp) disconnect() {
 // reset forgets the connection and its requests.
 func (q *qp) reset() {
 	q.disconnect()
-	q.state, q.mustHearFirst = verbs.StateReset, false
+	q.state, q.awaitsFirstMessage = verbs.StateReset, false
 	q.sends.head, q.receives.head = q.sends.tail, q.receives.tail
 	// Completions that are still in the CQ must not take these slots back.
 	q.cq.mu.Lock()
@@ -230,7 +234,7 @@ func (q *qp) fail() {
 }
 
 func (q *qp) flush() {
-	if q.state != verbs.StateError || q.d.injected.withholdFlushes {
+	if q.state != verbs.StateError || q.d.hooks.WithholdsFlushes() {
 		return
 	}
 	for !q.sends.empty() {

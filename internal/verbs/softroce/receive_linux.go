@@ -57,7 +57,7 @@ func (b *recvBatch) at(i int) (from netip.AddrPort, data []byte, option uint32) 
 // A reader reads a socket's packets and its queue of errors.
 type reader struct {
 	packets, errors recvBatch
-	datagrams       []datagram // of the last read, valid until the next
+	datagrams       []Datagram // of the last read, valid until the next
 }
 
 func newReader() *reader {
@@ -83,7 +83,7 @@ func (r *reader) read(fd uintptr) (done bool) {
 	return true
 }
 
-// addPackets parts what the kernel has joined; the option is UDP_GRO's size.
+// addPackets splits the packets that the kernel has joined. The option is their size, from UDP_GRO.
 func (r *reader) addPackets() {
 	for i := range r.packets.count {
 		from, data, size := r.packets.at(i)
@@ -92,7 +92,7 @@ func (r *reader) addPackets() {
 			if size > 0 {
 				n = min(n, int(size))
 			}
-			r.datagrams = append(r.datagrams, datagram{from: from, id: id, data: data[:n]})
+			r.datagrams = append(r.datagrams, Datagram{From: from, ID: id, Data: data[:n]})
 			data = data[n:]
 		}
 	}
@@ -103,7 +103,7 @@ func (r *reader) addPackets() {
 func (r *reader) addBounces() {
 	for i := range r.errors.count {
 		if to, quote, errno := r.errors.at(i); unix.Errno(errno) == unix.ECONNREFUSED {
-			r.datagrams = append(r.datagrams, datagram{from: to, data: quote, bounced: true})
+			r.datagrams = append(r.datagrams, Datagram{From: to, Data: quote, Bounced: true})
 		}
 	}
 	r.errors.count = 0

@@ -90,7 +90,7 @@ func (q *qp) oweAck() {
 	}
 	if !in.listed {
 		in.listed = true
-		q.d.owingAcks.push(q)
+		q.d.pendingAcks.push(q)
 	}
 }
 

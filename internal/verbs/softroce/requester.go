@@ -27,7 +27,7 @@ type requester struct {
 	writtenOff uint64 // packets before this one are not
 	waiting    bool   // listed in peer.waiting
 
-	alarm                   alarm         // the ACK timer or, while paused, the RNR timer
+	timer                   timer         // the ACK timer or, while paused, the RNR timer
 	ackTimeout              time.Duration // 0 is no timer
 	retryCount, retriesLeft uint8
 	rnrCount, rnrLeft       uint8
@@ -103,8 +103,8 @@ func (q *qp) sendRequests() {
 			o.cursor++
 		}
 		q.recharge()
-		if !o.alarm.isSet() && o.ackTimeout != 0 {
-			o.alarm.set(o.ackTimeout)
+		if !o.timer.isSet() && o.ackTimeout != 0 {
+			o.timer.set(o.ackTimeout)
 		}
 	}
 }

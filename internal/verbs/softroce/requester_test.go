@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"bytes"
@@ -9,7 +9,9 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -25,10 +27,10 @@ type script struct {
 
 const mtu = 256
 
-func scripted(t *testing.T, profile Profile, attr verbs.QPAttr, body func(t *testing.T, s *script)) {
+func scripted(t *testing.T, profile simnet.Profile, attr verbs.QPAttr, body func(t *testing.T, s *script)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		n := NewNetwork(1)
+		n := simnet.NewNetwork(1)
 		defer n.Close()
 		s := &script{host: newHost(t, must(n.Attach(addrA, profile)))}
 		n.Blackhole(addrB, true)
@@ -45,21 +47,21 @@ func scripted(t *testing.T, profile Profile, attr verbs.QPAttr, body func(t *tes
 	})
 }
 
-func seal(from, to netip.Addr, p wire.Packet) datagram {
-	g := datagram{from: netip.AddrPortFrom(from, 49152), data: make([]byte, p.Size())}
-	p.Put(g.data)
-	new(wire.ICRC).Seal(g.data, wire.Envelope{From: g.from, To: to})
+func seal(from, to netip.Addr, p wire.Packet) softroce.Datagram {
+	g := softroce.Datagram{From: netip.AddrPortFrom(from, 49152), Data: make([]byte, p.Size())}
+	p.Put(g.Data)
+	new(wire.ICRC).Seal(g.Data, wire.Envelope{From: g.From, To: to})
 	return g
 }
 
 // hear delivers packets to the QP as one batch.
 func (s *script) hear(packets ...wire.Packet) {
-	var batch []datagram
+	var batch []softroce.Datagram
 	for _, p := range packets {
 		p.QP = s.qp.Number()
 		batch = append(batch, seal(addrB, addrA, p))
 	}
-	s.receive(batch)
+	s.Receive(batch)
 }
 
 // sent returns what the device has sent since the last call.
@@ -113,9 +115,9 @@ func (s *script) postUnhurried() {
 }
 
 func TestUnhurriedRequestsLeaveTogether(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		s.postUnhurried()
-		time.Sleep(gatherTime - time.Nanosecond)
+		time.Sleep(softroce.GatherTime - time.Nanosecond)
 		s.postUnhurried()
 		s.wantPSNs()
 		time.Sleep(time.Nanosecond)
@@ -131,7 +133,7 @@ func TestUnhurriedRequestsLeaveTogether(t *testing.T) {
 func TestNothingIsHeldUnderAShortAckTimeout(t *testing.T) {
 	attr := terms(mtu)
 	attr.AckTimeout = 8
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		s.postUnhurried()
 		s.wantPSNs(100)
 	})
@@ -140,7 +142,7 @@ func TestNothingIsHeldUnderAShortAckTimeout(t *testing.T) {
 func TestSegmentsAcrossTheWrap(t *testing.T) {
 	attr := terms(mtu)
 	attr.SendPSN = wire.Mask24 - 1
-	scripted(t, Profile{}, attr, func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(t *testing.T, s *script) {
 		s.post(verbs.Write, 2*mtu+1)
 		p := s.wantPSNs(wire.Mask24-1, wire.Mask24, 0)
 		if p[0].Opcode != wire.WriteFirst || p[0].Length != 2*mtu+1 || p[1].Opcode != wire.WriteMiddle ||
@@ -158,7 +160,7 @@ func TestRetryCountIsExact(t *testing.T) {
 	for _, count := range []uint8{0, 1, 7} {
 		attr := terms(mtu)
 		attr.RetryCount = count
-		scripted(t, Profile{}, attr, func(t *testing.T, s *script) {
+		scripted(t, simnet.Profile{}, attr, func(t *testing.T, s *script) {
 			start := time.Now()
 			s.post(verbs.Send, 1)
 			s.post(verbs.Send, 1)
@@ -174,22 +176,22 @@ func TestRetryCountIsExact(t *testing.T) {
 func TestProgressRestoresRetries(t *testing.T) {
 	attr := terms(mtu)
 	attr.RetryCount = 1
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		s.post(verbs.Send, 5*mtu)
 		for psn := range uint32(5) {
-			time.Sleep(timeout(17) + time.Millisecond)
+			time.Sleep(softroce.Timeout(17) + time.Millisecond)
 			s.hear(ack(100+psn, wire.SyndromeAck))
 		}
 		s.wantStatuses(verbs.Success)
 		time.Sleep(time.Minute)
-		s.wantCount(ackTimeouts, 5)
+		s.wantCount("local_ack_timeout_err", 5)
 	})
 }
 
 func TestAckTimeoutZeroIsNoTimer(t *testing.T) {
 	attr := terms(mtu)
 	attr.AckTimeout = 0
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		s.post(verbs.Send, 1)
 		time.Sleep(24 * time.Hour)
 		s.wantPSNs(100)
@@ -198,7 +200,7 @@ func TestAckTimeoutZeroIsNoTimer(t *testing.T) {
 }
 
 func TestSequenceNakGoesBackOnce(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		s.post(verbs.Send, mtu)
 		s.post(verbs.Send, 3*mtu)
 		s.wantPSNs(100, 101, 102, 103)
@@ -210,7 +212,7 @@ func TestSequenceNakGoesBackOnce(t *testing.T) {
 	})
 	attr := terms(mtu)
 	attr.RetryCount = 0
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		s.post(verbs.Send, 2*mtu)
 		s.hear(ack(100, wire.NakSequence))
 		s.wantStatuses(verbs.RetryExceeded)
@@ -218,10 +220,10 @@ func TestSequenceNakGoesBackOnce(t *testing.T) {
 }
 
 func TestRNRRetriesAndTimer(t *testing.T) {
-	for count, want := range map[uint8]int{0: 0, 3: 3, 6: 6, unlimitedRNR: 50} {
+	for count, want := range map[uint8]int{0: 0, 3: 3, 6: 6, softroce.UnlimitedRNR: 50} {
 		attr := terms(mtu)
 		attr.RNRRetryCount = count
-		scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+		scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 			s.post(verbs.Send, 2*mtu)
 			s.wantPSNs(100, 101)
 			for range want {
@@ -232,7 +234,7 @@ func TestRNRRetriesAndTimer(t *testing.T) {
 				s.wantPSNs(100)
 			}
 			s.wantStatuses()
-			if s.hear(ack(100, wire.SyndromeRNR)); count != unlimitedRNR {
+			if s.hear(ack(100, wire.SyndromeRNR)); count != softroce.UnlimitedRNR {
 				s.wantStatuses(verbs.RNRRetryExceeded)
 			}
 		})
@@ -244,14 +246,14 @@ func TestRNRDelays(t *testing.T) {
 		655360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1280, 1920,
 		2560, 3840, 5120, 7680, 10240, 15360, 20480, 30720, 40960, 61440, 81920, 122880, 163840, 245760, 327680, 491520,
 	} {
-		if got := rnrDelay(uint8(code)); got != µs*time.Microsecond {
+		if got := softroce.RNRDelay(uint8(code)); got != µs*time.Microsecond {
 			t.Errorf("code %d is %v, want %d µs", code, got, µs)
 		}
 	}
 }
 
 func TestLostReadResponseIsAskedForAgain(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		s.post(verbs.Read, 2*mtu+5)
 		s.post(verbs.Send, 1)
 		s.wantPSNs(100, 103)
@@ -269,13 +271,13 @@ func TestLostReadResponseIsAskedForAgain(t *testing.T) {
 }
 
 func TestLongReadGoesInFixedPieces(t *testing.T) {
-	const piece = maxWindow / 2
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	const piece = softroce.MaxWindow / 2
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		s.post(verbs.Read, 1<<20)
 		s.wantPSNs(100, 100+piece)
 		s.hear(data(wire.ReadFirst, 100, mtu))
 		s.wantPSNs(100 + 2*piece)
-		time.Sleep(timeout(17))
+		time.Sleep(softroce.Timeout(17))
 		if tail := s.sent()[0]; tail.PSN != 101 || tail.Length != (piece-1)*mtu {
 			t.Errorf("asked again for %+v", tail)
 		}
@@ -285,7 +287,7 @@ func TestLongReadGoesInFixedPieces(t *testing.T) {
 func TestDepthAndFence(t *testing.T) {
 	attr := terms(mtu)
 	attr.InitiatorDepth = 2
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		for range 3 {
 			s.post(verbs.Read, 1)
 		}
@@ -299,7 +301,7 @@ func TestDepthAndFence(t *testing.T) {
 		s.wantPSNs(103)
 	})
 	attr.InitiatorDepth = 0
-	scripted(t, Profile{}, attr, func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, attr, func(_ *testing.T, s *script) {
 		s.post(verbs.Read, 1)
 		s.wantStatuses(verbs.LocalQPError)
 	})
@@ -321,7 +323,7 @@ func TestBadResponses(t *testing.T) {
 		"operation":        {verbs.Write, ack(100, wire.NakOperation), verbs.RemoteOperationError},
 	} {
 		t.Run(name, func(t *testing.T) {
-			scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+			scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 				s.post(c.op, 8)
 				s.post(verbs.Send, 1)
 				s.hear(c.response)
@@ -335,7 +337,7 @@ func TestBadResponses(t *testing.T) {
 }
 
 func TestLocalErrorWaitsItsTurn(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		bad := s.request(verbs.Send, s.host, 0, 1)
 		bad.Local.LKey = s.mr.RKey()
 		s.post(verbs.Send, 1)
@@ -349,7 +351,7 @@ func TestLocalErrorWaitsItsTurn(t *testing.T) {
 }
 
 func TestRevokedSinkIsNotWritten(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		s.post(verbs.Read, 8)
 		check(s.mr.Close())
 		s.hear(data(wire.ReadOnly, 100, 8))
@@ -360,8 +362,8 @@ func TestRevokedSinkIsNotWritten(t *testing.T) {
 }
 
 func TestWindowsAreSharedByPeer(t *testing.T) {
-	inLab(t, 1, Profile{}, func(t *testing.T, l *lab) {
-		c := newHost(t, must(l.Attach(addrC, Profile{})))
+	inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
+		c := newHost(t, must(l.Attach(addrC, simnet.Profile{})))
 		healthy, _ := join(l.a, l.b, terms(mtu))
 		elsewhere, _ := join(l.a, c, terms(mtu))
 		for range 8 {
@@ -372,7 +374,7 @@ func TestWindowsAreSharedByPeer(t *testing.T) {
 		quitter, _ := join(l.a, l.b, terms(mtu))
 		post(quitter, l.a.request(verbs.Write, l.b, 0, 1))
 		check(quitter.Close()) // while it waits for its turn
-		l.a.wantCount(sentPackets, maxPeerWindow)
+		l.a.wantCount("sent_pkts", softroce.MaxPeerWindow)
 
 		start := time.Now()
 		post(elsewhere, l.a.request(verbs.Write, c, 0, 1<<20))
@@ -380,7 +382,7 @@ func TestWindowsAreSharedByPeer(t *testing.T) {
 			t.Errorf("another peer waited %v", time.Since(start))
 		}
 		post(healthy, l.a.request(verbs.Write, l.b, 0, 1<<20))
-		if l.a.expect(verbs.Success); time.Since(start) > 2*stallLimit {
+		if l.a.expect(verbs.Success); time.Since(start) > 2*softroce.StallLimit {
 			t.Errorf("a healthy QP waited %v for dead ones", time.Since(start))
 		}
 	})

@@ -9,10 +9,10 @@ import (
 
 // A responder executes the peer's requests, each once and in order.
 type responder struct {
-	expected uint32 // PSN
-	messages uint32 // completed, for the MSN
-	heard    bool
-	rnrTimer uint8
+	expected   uint32 // PSN
+	messages   uint32 // completed, for the MSN
+	gotRequest bool
+	rnrTimer   uint8
 
 	// The SEND or WRITE that has begun and not ended.
 	partial  messageKind
@@ -22,10 +22,10 @@ type responder struct {
 	resources int                // READs and atomics accepted at once
 	results   fifo[atomicResult] // of the latest atomics, to answer repeats
 	replies   fifo[reply]        // not yet sent in full
-	pacer     alarm
+	pacer     timer
 
 	owed    uint8 // the syndrome to send once replies are out; 0 for none
-	listed  bool  // in Driver.owingAcks
+	listed  bool  // in Driver.pendingAcks
 	stalled bool  // a NAK has asked for expected, so later packets draw none
 }
 
@@ -44,7 +44,7 @@ type atomicResult struct {
 
 func (in *responder) start(a *verbs.QPAttr) {
 	in.expected, in.messages = a.RecvPSN&wire.Mask24, 0
-	in.heard, in.partial, in.owed, in.stalled = false, noMessage, 0, false
+	in.gotRequest, in.partial, in.owed, in.stalled = false, noMessage, 0, false
 	in.results.truncate(0)
 	in.resources = 0
 	if a.ResponderResources > 0 {
@@ -67,10 +67,10 @@ func (q *qp) handleRequest(p *wire.Packet) {
 		}
 		return
 	}
-	if !in.heard && q.state == verbs.StateRTR {
+	if !in.gotRequest && q.state == verbs.StateRTR {
 		q.raise(verbs.CommEstablished)
 	}
-	in.heard, in.stalled, q.mustHearFirst = true, false, false
+	in.gotRequest, in.stalled, q.awaitsFirstMessage = true, false, false
 	if in.owed != 0 {
 		in.owed = wire.SyndromeAck // a NAK that is still unsent is out of date
 	}

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"bytes"
@@ -8,7 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -26,7 +28,7 @@ func (s *script) wantAck(psn uint32, syndrome uint8) {
 }
 
 func TestAcksGapsAndDuplicates(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		for range 4 {
 			postRecv(s.qp, 0, s.buffer(0, mtu))
 		}
@@ -45,7 +47,7 @@ func TestAcksGapsAndDuplicates(t *testing.T) {
 }
 
 func TestNoReceiveDrawsOneRNRNak(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		s.hear(data(wire.SendFirst, 100, mtu), data(wire.SendLast, 101, 1))
 		s.wantAck(100, wire.SyndromeRNR|14)
 		postRecv(s.qp, 0, s.buffer(0, 2*mtu))
@@ -55,7 +57,7 @@ func TestNoReceiveDrawsOneRNRNak(t *testing.T) {
 }
 
 func TestReceiveNeedsItsKey(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		b := s.buffer(0, mtu)
 		b.LKey = must(s.pd.RegisterMR(s.mem, 0)).LKey()
 		postRecv(s.qp, 0, b)
@@ -66,7 +68,7 @@ func TestReceiveNeedsItsKey(t *testing.T) {
 }
 
 func TestRepeatedAtomicIsNotExecuted(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		add := func(psn uint32) wire.Packet {
 			return s.aimed(wire.Packet{Opcode: wire.FetchAdd, PSN: psn, SwapAdd: 5}, 0, 0)
 		}
@@ -80,8 +82,8 @@ func TestRepeatedAtomicIsNotExecuted(t *testing.T) {
 }
 
 func TestAtomicsAreAtomicAgainstTheCPU(t *testing.T) {
-	n := NewNetwork(1)
-	a, b := newHost(t, must(n.Attach(addrA, Profile{}))), newHost(t, must(n.Attach(addrB, Profile{})))
+	n := simnet.NewNetwork(1)
+	a, b := newHost(t, must(n.Attach(addrA, simnet.Profile{}))), newHost(t, must(n.Attach(addrB, simnet.Profile{})))
 	q, _ := join(a, b, terms(mtu))
 	const remote = 5000
 	var local uint64
@@ -89,7 +91,7 @@ func TestAtomicsAreAtomicAgainstTheCPU(t *testing.T) {
 	done := make(chan struct{})
 	adder.Go(func() {
 		for ; local < 1<<31; local++ {
-			word(b.mem).Add(1)
+			softroce.Word(b.mem).Add(1)
 			select {
 			case <-done:
 				local++
@@ -106,17 +108,17 @@ func TestAtomicsAreAtomicAgainstTheCPU(t *testing.T) {
 	}
 	close(done)
 	adder.Wait()
-	if got, want := word(b.mem).Load(), remote<<32+local; got != want {
+	if got, want := softroce.Word(b.mem).Load(), remote<<32+local; got != want {
 		t.Errorf("the counter is %#x, want %#x", got, want)
 	}
 }
 
 func TestLongReadIsPacedAndKeepsOrder(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
-		const packets = 2*replyBurst + 10
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
+		const packets = 2*softroce.ReplyBurst + 10
 		read := s.aimed(wire.Packet{Opcode: wire.ReadRequest, PSN: 100}, 0, packets*mtu)
 		s.hear(read, s.aimed(data(wire.WriteOnly, 100+packets, 1), 1<<20, 1))
-		if n := len(s.sent()); n != replyBurst {
+		if n := len(s.sent()); n != softroce.ReplyBurst {
 			t.Fatalf("a burst of %d", n)
 		}
 		s.hear(s.aimed(wire.Packet{Opcode: wire.ReadRequest, PSN: 110}, 10*mtu, (packets-10)*mtu))
@@ -134,7 +136,7 @@ func TestLongReadIsPacedAndKeepsOrder(t *testing.T) {
 }
 
 func TestRevokedKeyStopsTransfersUnderWay(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		s.hear(s.aimed(data(wire.WriteFirst, 100, mtu), 0, 2*mtu))
 		s.sent()
 		check(s.mr.Close())
@@ -143,17 +145,17 @@ func TestRevokedKeyStopsTransfersUnderWay(t *testing.T) {
 			t.Error("the WRITE went on")
 		}
 	})
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		s.hear(s.aimed(wire.Packet{Opcode: wire.ReadRequest, PSN: 100}, 0, 1<<20))
 		s.sent()
 		check(s.mr.Close())
 		time.Sleep(time.Second)
-		s.wantAck(100+replyBurst, wire.NakAccess)
+		s.wantAck(100+softroce.ReplyBurst, wire.NakAccess)
 	})
 }
 
 func TestLateCopyOfAReadDoesNotEndTheConnection(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 		read := s.aimed(wire.Packet{Opcode: wire.ReadRequest, PSN: 100}, 0, 8)
 		s.hear(read)
 		s.sent()
@@ -218,7 +220,7 @@ func TestRefusedRequests(t *testing.T) {
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+			scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 				postRecv(s.qp, 0, s.buffer(far, 4*mtu))
 				packets := c.packets(s)
 				last := len(packets) - 1
@@ -240,20 +242,20 @@ func TestRefusedRequests(t *testing.T) {
 }
 
 func TestStrangersAndDamageAreCounted(t *testing.T) {
-	scripted(t, Profile{}, terms(mtu), func(_ *testing.T, s *script) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(_ *testing.T, s *script) {
 		postRecv(s.qp, 0, s.buffer(0, mtu))
 		p := data(wire.SendOnly, 100, 4)
 		unknown := seal(addrB, addrA, p)
 		p.QP = s.qp.Number()
 		damaged := seal(addrB, addrA, p)
-		damaged.data[12]++
+		damaged.Data[12]++
 		notCM := seal(addrB, addrA, wire.Packet{Opcode: wire.Datagram, QP: 1, QKey: wire.ManagementQKey})
-		s.receive([]datagram{seal(addrC, addrA, p), unknown, damaged, {}, notCM})
+		s.Receive([]softroce.Datagram{seal(addrC, addrA, p), unknown, damaged, {}, notCM})
 		s.wantPSNs()
 		s.wantStatuses()
-		s.wantCount(strayPackets, 2)
-		s.wantCount(icrcErrors, 1)
-		s.wantCount(malformedPackets, 2)
+		s.wantCount("stray_pkts", 2)
+		s.wantCount("icrc_err", 1)
+		s.wantCount("malformed_pkts", 2)
 		s.hear(p)
 		s.wantStatuses(verbs.Success)
 	})
@@ -267,7 +269,7 @@ func FuzzPeer(f *testing.F) {
 	f.Add([]byte{byte(wire.WriteFirst), 0, 128, 64, byte(wire.WriteLast), 1, 0, 64, byte(wire.ReadRequest), 2, 200, 0, byte(wire.FetchAdd), 6, 8, 0})
 	f.Add([]byte{byte(wire.SendFirst), 0, 0, 64, byte(wire.SendLast), 1, 0, 9, byte(wire.Ack), 0, 0x25, 0, 0xff, 0, 0, 0})
 	f.Fuzz(func(t *testing.T, input []byte) {
-		scripted(t, Profile{}, terms(mtu), func(t *testing.T, s *script) {
+		scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
 			const base, open = 4096, 1024
 			window := must(s.pd.RegisterMR(s.mem[base:][:open], allAccess))
 			for _, r := range []struct {

@@ -15,7 +15,7 @@ const (
 	maxSegments = 64
 	// minSegment keeps acknowledgements and CM messages out of segmented
 	// sends, which a capture on loopback shows as one packet. That holds for
-	// the first loneRuns of a batch: a crowd of them is worth joining.
+	// the first loneRuns of a batch. Beyond those, joining them saves enough work.
 	minSegment = 1024
 	loneRuns   = 8
 

@@ -6,19 +6,17 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"strconv"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/hostaddr"
+	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
-const (
-	wantedBuffer = 4 << 20 // the kernel grants what net.core.[rw]mem_max allow
-	linkOverhead = 96      // what RoCE sets aside for headers when it picks an MTU
-)
+const wantedBuffer = 4 << 20 // the kernel grants what net.core.[rw]mem_max allow
 
 // A socket is the carrier on a real network. It is never connected and always
 // sets don't-fragment, because only then is the IPv4 identification, which the
@@ -31,14 +29,14 @@ type socket struct {
 	out   sendBatch
 }
 
-func openSocket(addr netip.Addr) (carrier, carrierInfo, error) {
-	iface, err := interfaceOf(addr)
-	if err != nil {
-		return nil, carrierInfo{}, err
+func openSocket(addr netip.Addr) (Carrier, CarrierInfo, error) {
+	iface, ok := hostaddr.InterfaceOf(addr)
+	if !ok {
+		return nil, CarrierInfo{}, fmt.Errorf("no interface has that address; choose one that `ip address` lists: %w", unix.EADDRNOTAVAIL)
 	}
-	info := carrierInfo{iface: iface.Name, mtu: pathMTU(iface.MTU)}
-	if info.mtu == 0 {
-		return nil, info, fmt.Errorf("the MTU of %s is %d, and RoCE needs %d; raise it with ip link set", iface.Name, iface.MTU, 256+linkOverhead)
+	info := CarrierInfo{Interface: iface.Name, MTU: verbs.RoCEMTU(iface.MTU)}
+	if info.MTU == 0 {
+		return nil, info, fmt.Errorf("the MTU of %s is %d, and RoCE needs %d; raise it with ip link set", iface.Name, iface.MTU, verbs.MinMTU+verbs.RoCEHeaders)
 	}
 	s := &socket{addr: addr.WithZone("")}
 	if addr.Is6() && addr.IsLinkLocalUnicast() {
@@ -51,7 +49,7 @@ func openSocket(addr netip.Addr) (carrier, carrierInfo, error) {
 	} else if err != nil {
 		return nil, info, err
 	}
-	if info.buffer, err = configure(fd, addr.Is4()); err != nil {
+	if info.Buffer, err = configure(fd, addr.Is4()); err != nil {
 		unix.Close(fd)
 		return nil, info, err
 	}
@@ -60,44 +58,10 @@ func openSocket(addr netip.Addr) (carrier, carrierInfo, error) {
 	s.out.init(s, fd, iface.Flags&net.FlagLoopback != 0 && unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil)
 	s.file = os.NewFile(uintptr(fd), "roce")
 	if s.raw, err = s.file.SyscallConn(); err != nil {
-		s.close()
+		s.Close()
 		return nil, info, err
 	}
 	return s, info, nil
-}
-
-// interfaceOf finds the interface that has addr. Loopback has its whole prefix.
-func interfaceOf(addr netip.Addr) (*net.Interface, error) {
-	ifaces, err := net.Interfaces()
-	if err != nil {
-		return nil, err
-	}
-	ip, zone := net.IP(addr.AsSlice()), addr.Zone()
-	for _, iface := range ifaces {
-		if zone != "" && zone != iface.Name && zone != strconv.Itoa(iface.Index) {
-			continue
-		}
-		addrs, err := iface.Addrs()
-		if err != nil {
-			continue // it has just gone
-		}
-		for _, a := range addrs {
-			if prefix, ok := a.(*net.IPNet); ok && (prefix.IP.Equal(ip) || iface.Flags&net.FlagLoopback != 0 && prefix.Contains(ip)) {
-				return &iface, nil
-			}
-		}
-	}
-	return nil, fmt.Errorf("no interface has that address; choose one that `ip address` lists: %w", unix.EADDRNOTAVAIL)
-}
-
-// pathMTU is the largest RoCE MTU within a link's, or 0.
-func pathMTU(linkMTU int) int {
-	for mtu := wire.MaxMTU; mtu >= 256; mtu /= 2 {
-		if mtu+linkOverhead <= linkMTU {
-			return mtu
-		}
-	}
-	return 0
 }
 
 func (s *socket) sockaddr(addr netip.Addr, port int) unix.Sockaddr {
@@ -148,8 +112,8 @@ func configure(fd int, is4 bool) (buffer int, err error) {
 	return buffer, os.NewSyscallError("setsockopt", err)
 }
 
-// route connects a spare socket, which consults the routing table and sends nothing.
-func (s *socket) route(to netip.Addr) (int, error) {
+// Route connects a spare socket, which consults the routing table and sends nothing.
+func (s *socket) Route(to netip.Addr) (int, error) {
 	fd, err := s.bound(0)
 	if err != nil {
 		return 0, err
@@ -158,7 +122,7 @@ func (s *socket) route(to netip.Addr) (int, error) {
 	// A loopback address can talk only to this host. IPv4 says so with EINVAL,
 	// and IPv6 not at all.
 	err = unix.Connect(fd, s.sockaddr(to, wire.UDPPort))
-	if errors.Is(err, unix.EINVAL) || s.addr == netip.IPv6Loopback() && !isLocal(to) {
+	if errors.Is(err, unix.EINVAL) || s.addr == netip.IPv6Loopback() && !hostaddr.IsLocal(to) {
 		err = unix.ENETUNREACH
 	}
 	if err != nil {
@@ -172,28 +136,23 @@ func (s *socket) route(to netip.Addr) (int, error) {
 	if err != nil {
 		return 0, os.NewSyscallError("getsockopt", err)
 	}
-	if pathMTU(mtu) == 0 {
-		return 0, fmt.Errorf("the route's MTU is %d, and RoCE needs %d: %w", mtu, 256+linkOverhead, unix.EMSGSIZE)
+	if verbs.RoCEMTU(mtu) == 0 {
+		return 0, fmt.Errorf("the route's MTU is %d, and RoCE needs %d: %w", mtu, verbs.MinMTU+verbs.RoCEHeaders, unix.EMSGSIZE)
 	}
-	return pathMTU(mtu), nil
+	return verbs.RoCEMTU(mtu), nil
 }
 
-func isLocal(addr netip.Addr) bool {
-	_, err := interfaceOf(addr)
-	return err == nil
-}
-
-func (s *socket) reserve(to netip.Addr, tos uint8, size int) ([]byte, uint16) {
+func (s *socket) Reserve(to netip.Addr, tos uint8, size int) ([]byte, uint16) {
 	return s.out.reserve(to, tos, size)
 }
 
-func (s *socket) flush() (failed int) {
+func (s *socket) Flush() (failed int) {
 	s.out.send()
 	failed, s.out.failed = s.out.failed, 0
 	return failed
 }
 
-func (s *socket) serve(deliver func([]datagram)) {
+func (s *socket) Serve(deliver func([]Datagram)) {
 	in := newReader()
 	read := in.read
 	for {
@@ -211,4 +170,4 @@ func (s *socket) serve(deliver func([]datagram)) {
 	}
 }
 
-func (s *socket) close() { s.file.Close() }
+func (s *socket) Close() { s.file.Close() }

@@ -1,4 +1,4 @@
-package softroce
+package softroce_test
 
 import (
 	"bytes"
@@ -8,12 +8,15 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/testkit/verbstest"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -22,11 +25,13 @@ func loopbackAddr() netip.Addr {
 	return netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), byte(1 + rand.N(254))})
 }
 
-func socketHost(t testing.TB) *host { return newHost(t, must(New(loopbackAddr()))) }
+func socketHost(t testing.TB) *host {
+	return newHost(t, must(simnet.OnSocket(loopbackAddr(), simnet.Profile{})))
+}
 
 func TestDriverSuiteOnSockets(t *testing.T) {
 	verbstest.Run(t, func(t *testing.T) (dialer, listener verbstest.Host) {
-		return suiteHost(t, must(New(loopbackAddr()))), suiteHost(t, must(New(loopbackAddr())))
+		return suiteHost(t, must(simnet.OnSocket(loopbackAddr(), simnet.Profile{}))), suiteHost(t, must(simnet.OnSocket(loopbackAddr(), simnet.Profile{})))
 	})
 }
 
@@ -35,7 +40,7 @@ func TestRegisteringNeedsTheRights(t *testing.T) {
 	mem := must(syscall.Mmap(-1, 0, 8192, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANON))
 	defer func() { check(syscall.Munmap(mem)) }()
 	check(must(h.pd.RegisterMR(mem[1:], verbs.RemoteRead)).Close())
-	if _, err := h.pd.RegisterMR(mem[1:], verbs.LocalWrite); errors.Is(err, syscall.EFAULT) != canPopulate() {
+	if _, err := h.pd.RegisterMR(mem[1:], verbs.LocalWrite); errors.Is(err, syscall.EFAULT) != softroce.CanPopulate() {
 		t.Errorf("registering read-only memory for writing: %v", err)
 	}
 }
@@ -63,9 +68,9 @@ func exchange(t *testing.T, a, b *host, qa, qb verbs.QP) {
 		}
 	}
 	for _, h := range []*host{a, b} {
-		h.wantCount(icrcErrors, 0)
-		h.wantCount(malformedPackets, 0)
-		h.wantCount(sendErrors, 0)
+		h.wantCount("icrc_err", 0)
+		h.wantCount("malformed_pkts", 0)
+		h.wantCount("send_err", 0)
 	}
 }
 
@@ -83,21 +88,11 @@ func TestSocketCarriesEveryOperation(t *testing.T) {
 	exchange(t, a, b, qa, qb)
 }
 
-func TestSmallPacketsJoinOnlyInACrowd(t *testing.T) {
-	b := new(sendBatch)
-	b.init(new(socket), -1, true)
-	for i := range loneRuns + maxSegments {
-		if _, id := b.reserve(addrB, 0, 32); int(id) != max(0, i-loneRuns) {
-			t.Fatalf("packet %d is number %d of its run", i, id)
-		}
-	}
-}
-
 // Both the requests and the responses leave in joined runs.
 func TestCrowdOfSmallReadsArrives(t *testing.T) {
 	a, b := socketHost(t), socketHost(t)
 	must(rand.NewChaCha8([32]byte{2}).Read(b.mem))
-	qps := make([]verbs.QP, 4*maxSegments)
+	qps := make([]verbs.QP, 4*softroce.MaxSegments)
 	for i := range qps {
 		qps[i], _ = join(a, b, terms(mtu))
 	}
@@ -111,20 +106,20 @@ func TestCrowdOfSmallReadsArrives(t *testing.T) {
 		t.Error("other bytes came")
 	}
 	for _, h := range []*host{a, b} {
-		h.wantCount(icrcErrors, 0)
-		h.wantCount(malformedPackets, 0)
+		h.wantCount("icrc_err", 0)
+		h.wantCount("malformed_pkts", 0)
 	}
 }
 
 func TestSocketDialsItself(t *testing.T) {
-	d := must(New(loopbackAddr()))
+	d := must(simnet.OnSocket(loopbackAddr(), simnet.Profile{}))
 	a, b := newHost(t, d), newHost(t, d)
 	dialed, accepted := connect(a, b)
 	exchange(t, a, b, dialed.qp, accepted.qp)
 }
 
 func TestBadAddressesAreExplained(t *testing.T) {
-	taken := socketHost(t).addr
+	taken := socketHost(t).Addr()
 	for addr, want := range map[netip.Addr]struct {
 		errno syscall.Errno
 		words string
@@ -135,7 +130,7 @@ func TestBadAddressesAreExplained(t *testing.T) {
 		netip.MustParseAddr("224.0.0.1"): {syscall.EINVAL, "unicast address"},
 		netip.MustParseAddr("100::1"):    {syscall.EADDRNOTAVAIL, "no interface has that address"},
 	} {
-		if _, err := New(addr); !errors.Is(err, want.errno) || !strings.Contains(err.Error(), want.words) {
+		if _, err := softroce.New(addr); !errors.Is(err, want.errno) || !strings.Contains(err.Error(), want.words) {
 			t.Errorf("New(%v): %v, want %v and %q", addr, err, want.errno, want.words)
 		}
 	}
@@ -143,11 +138,11 @@ func TestBadAddressesAreExplained(t *testing.T) {
 
 func TestCloseFreesThePort(t *testing.T) {
 	addr := loopbackAddr()
-	if _, err := NewWithProfile(addr, Profile{MTU: 1000}); !errors.Is(err, syscall.EINVAL) {
+	if _, err := simnet.OnSocket(addr, simnet.Profile{MTU: 1000}); !errors.Is(err, syscall.EINVAL) {
 		t.Fatalf("an MTU of 1000: %v", err)
 	}
 	for range 3 {
-		check(must(New(addr)).Close())
+		check(must(simnet.OnSocket(addr, simnet.Profile{})).Close())
 	}
 }
 
@@ -160,7 +155,7 @@ func TestLoopbackReachesNoOtherHost(t *testing.T) {
 			t.Errorf("resolve %s: %v", to, err)
 		}
 	}
-	h.wantCount(sentPackets, 0)
+	h.wantCount("sent_pkts", 0)
 }
 
 func TestAbsentDeviceRefusesAtOnce(t *testing.T) {
@@ -192,7 +187,7 @@ func TestDeadPeerDisconnectsAndSparesTheOthers(t *testing.T) {
 // A peer's source port is its own choice, and its IPv4 identification is hidden.
 func TestSocketTakesAnySourcePortAndID(t *testing.T) {
 	h, from := socketHost(t), loopbackAddr()
-	conn := must(net.DialUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(from, 0)), net.UDPAddrFromAddrPort(netip.AddrPortFrom(h.addr, wire.UDPPort))))
+	conn := must(net.DialUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(from, 0)), net.UDPAddrFromAddrPort(netip.AddrPortFrom(h.Addr(), wire.UDPPort))))
 	defer conn.Close()
 	q := h.newQP()
 	aim(q, from, 2, terms(1024))
@@ -201,7 +196,7 @@ func TestSocketTakesAnySourcePortAndID(t *testing.T) {
 	p := wire.Packet{Opcode: wire.SendOnly, QP: q.Number(), PSN: 100, Payload: []byte("hello")}
 	good := make([]byte, p.Size())
 	p.Put(good)
-	new(wire.ICRC).Seal(good, wire.Envelope{From: conn.LocalAddr().(*net.UDPAddr).AddrPort(), To: h.addr, ID: 0x1234})
+	new(wire.ICRC).Seal(good, wire.Envelope{From: conn.LocalAddr().(*net.UDPAddr).AddrPort(), To: h.Addr(), ID: 0x1234})
 	damaged := bytes.Replace(good, []byte("hello"), []byte("jello"), 1)
 	for _, packet := range [][]byte{{}, good[:15], make([]byte, 60000), damaged, good} {
 		must(conn.Write(packet))
@@ -209,8 +204,8 @@ func TestSocketTakesAnySourcePortAndID(t *testing.T) {
 	if c := h.completion(); c.Status != verbs.Success || string(h.mem[:c.Length]) != "hello" {
 		t.Errorf("received %+v, %q", c, h.mem[:c.Length])
 	}
-	h.wantCount(malformedPackets, 3)
-	h.wantCount(icrcErrors, 1)
+	h.wantCount("malformed_pkts", 3)
+	h.wantCount("icrc_err", 1)
 }
 
 func TestManyQPsDoNotOverrunTheReceiver(t *testing.T) {
@@ -223,20 +218,16 @@ func TestManyQPsDoNotOverrunTheReceiver(t *testing.T) {
 		q, _ := join(a, b, attr)
 		all = append(all, q)
 	}
-	// Keep a stall of this machine from passing for lost packets.
-	a.mu.Lock()
-	a.peers[b.addr].stall.ring = func() {}
-	a.mu.Unlock()
-
-	b.mu.Lock() // the receiver reads nothing meanwhile
-	for _, q := range all {
-		post(q, a.request(verbs.Write, b, 0, 512<<10))
-	}
-	b.mu.Unlock()
+	softroce.WithState(a.Driver, func(s softroce.State) { s.NeverWriteOff(b.Addr()) })
+	softroce.WithState(b.Driver, func(softroce.State) { // the receiver reads nothing meanwhile
+		for _, q := range all {
+			post(q, a.request(verbs.Write, b, 0, 512<<10))
+		}
+	})
 	for range qps {
 		a.expect(verbs.Success)
 	}
-	a.wantCount(resentPackets, 0)
+	a.wantCount("resent_pkts", 0)
 }
 
 func TestNoAllocationPerPacket(t *testing.T) {
@@ -283,3 +274,29 @@ func benchmark(b *testing.B, op verbs.Opcode, size, depth int) {
 func BenchmarkWriteBandwidth(b *testing.B) { benchmark(b, verbs.Write, 64<<10, 16) }
 func BenchmarkReadBandwidth(b *testing.B)  { benchmark(b, verbs.Read, 256<<10, 4) }
 func BenchmarkRoundTrip(b *testing.B)      { benchmark(b, verbs.Write, 64, 1) }
+
+// Under -race this fails unless the device tells the detector that a message
+// is received after it was sent, as package syscall does for sockets.
+func TestMessagesOrderGoroutines(t *testing.T) {
+	a, b := socketHost(t), socketHost(t)
+	qa, qb := join(a, b, terms(mtu))
+	const rounds = 100
+	shared := 0
+	play := func(h *host, q verbs.QP, parity int) {
+		for round := range rounds {
+			if round%2 == parity {
+				shared++
+				post(q, verbs.SendRequest{Opcode: verbs.Send, Local: h.buffer(0, 1)})
+			} else {
+				postRecv(q, 0, h.buffer(0, 1))
+				h.expect(verbs.Success)
+			}
+		}
+	}
+	var wg sync.WaitGroup
+	wg.Go(func() { play(a, qa, 0) })
+	wg.Go(func() { play(b, qb, 1) })
+	if wg.Wait(); shared != rounds {
+		t.Errorf("counted %d of %d rounds", shared, rounds)
+	}
+}

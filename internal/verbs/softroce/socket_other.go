@@ -8,8 +8,8 @@ import (
 	"net/netip"
 )
 
-func openSocket(netip.Addr) (carrier, carrierInfo, error) {
-	return nil, carrierInfo{}, fmt.Errorf("the software device needs Linux: %w", errors.ErrUnsupported)
+func openSocket(netip.Addr) (Carrier, CarrierInfo, error) {
+	return nil, CarrierInfo{}, fmt.Errorf("the software device needs Linux: %w", errors.ErrUnsupported)
 }
 
 func checkMapping([]byte, bool) error { return nil }

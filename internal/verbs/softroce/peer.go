@@ -16,7 +16,7 @@ const (
 )
 
 // A peer is another device. Its socket buffer is shared by all the QPs that
-// send to it, so they share one window, and take turns when it is full.
+// send to it, so they share one window, and are served in rotation when it is full.
 type peer struct {
 	d        *Driver
 	addr     netip.Addr
@@ -25,21 +25,21 @@ type peer struct {
 	inFlight int // the sum of its QPs' charges
 	waiting  fifo[*qp]
 	due      bool // listed in Driver.duePeers
-	stall    alarm
+	stall    timer
 }
 
 // peerWindow takes a peer's buffer to be as large as ours, and fills half of
 // it: the rest is for READ responses, acknowledgements and other senders. The
 // kernel charges a packet up to twice its size, plus its own records.
 func (d *Driver) peerWindow() int {
-	return min(max(d.link.buffer/2/(2*d.profile.MTU+1024), minWindow), maxPeerWindow)
+	return min(max(d.link.Buffer/2/(2*d.profile.MTU+1024), minWindow), maxPeerWindow)
 }
 
 func (d *Driver) joinPeer(addr netip.Addr) *peer {
 	p := d.peers[addr]
 	if p == nil {
 		p = &peer{d: d, addr: addr, window: d.peerWindow()}
-		p.stall = alarm{d: d, ring: p.writeOff}
+		p.stall = timer{d: d, expired: p.writeOff}
 		d.peers[addr] = p
 	}
 	p.users++
@@ -78,7 +78,7 @@ func (q *qp) recharge() {
 	q.peer.charge(q, int(o.next-min(o.next, max(o.acked, o.writtenOff))))
 }
 
-// schedule gives q a turn to send before the driver's lock is released, or as
+// schedule lets q send before the driver's lock is released, or as
 // soon after as the window allows.
 func (q *qp) schedule() {
 	if q.peer != nil && !q.out.waiting && q.out.cursor != q.sends.tail {

@@ -1,4 +1,4 @@
-package softroce
+package simnet
 
 import (
 	"encoding/binary"
@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -31,57 +32,55 @@ type Faults struct {
 // The seed fixes each device's keys, QP numbers and PSNs, and the fate of the
 // nth packet that it sends. It does not fix how goroutines are scheduled.
 type Network struct {
-	mu       sync.Mutex
-	seeds    *rand.ChaCha8
-	faults   Faults
-	filter   func(from, to netip.Addr, p *wire.Packet) bool
-	holes    map[netip.Addr]bool
-	stations map[netip.Addr]*station
-	serial   uint64
-	spare    []*frame
+	mu         sync.Mutex
+	seeds      *rand.ChaCha8
+	faults     Faults
+	filter     func(from, to netip.Addr, p *wire.Packet) bool
+	blackholes map[netip.Addr]bool
+	ports      map[netip.Addr]*port
+	serial     uint64
+	spare      []*frame
 }
 
 const (
-	stationBuffer = 16 << 20 // what a station claims, which gives the largest window
-	maxInbox      = 1 << 15  // packets; more are dropped
-	maxSpare      = 1 << 10
-	frameBlock    = 64
-	stationBatch  = 32
+	portBuffer = 16 << 20 // large enough for the device's largest window
+	maxInbox   = 1 << 15  // packets; more are dropped
+	maxSpare   = 1 << 10
+	frameBlock = 64
+	portBatch  = 32
 )
 
 // NewNetwork returns a perfect network with no devices.
 func NewNetwork(seed uint64) *Network {
 	var key [32]byte
 	binary.LittleEndian.PutUint64(key[:], seed)
-	return &Network{seeds: rand.NewChaCha8(key), holes: map[netip.Addr]bool{}, stations: map[netip.Addr]*station{}}
+	return &Network{seeds: rand.NewChaCha8(key), blackholes: map[netip.Addr]bool{}, ports: map[netip.Addr]*port{}}
 }
 
 // Attach starts a device at addr, which may be any unicast address. Closing
 // the driver frees the address.
-func (n *Network) Attach(addr netip.Addr, profile Profile) (*Driver, error) {
+func (n *Network) Attach(addr netip.Addr, profile Profile) (*Device, error) {
 	addr = plain(addr)
-	if err := checkAddr(addr); err != nil {
-		return nil, err
-	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.stations[addr] != nil {
+	if n.ports[addr] != nil {
 		return nil, fmt.Errorf("attach a device at %v: %w", addr, syscall.EADDRINUSE)
 	}
-	s := &station{
-		n: n, addr: addr, fate: rand.New(rand.NewPCG(n.seeds.Uint64(), n.seeds.Uint64())),
+	s := &port{
+		n: n, addr: addr, random: rand.New(rand.NewPCG(n.seeds.Uint64(), n.seeds.Uint64())),
 		arrived: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
-	var seed [32]byte
-	_, _ = n.seeds.Read(seed[:]) // never fails
+	o := softroce.Options{Carrier: s, CarrierInfo: softroce.CarrierInfo{MTU: wire.MaxMTU, Buffer: portBuffer, KnowsID: true}}
+	_, _ = n.seeds.Read(o.Seed[:]) // never fails
 	var err error
-	if s.driver, err = newDriver(addr, profile, s, carrierInfo{mtu: wire.MaxMTU, buffer: stationBuffer, knowsID: true}, seed); err != nil {
+	if s.device, err = start(addr, profile, o); err != nil {
 		return nil, err
 	}
-	n.stations[addr] = s
-	s.driver.start()
-	return s.driver, nil
+	n.ports[addr] = s
+	return s.device, nil
 }
+
+func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
 // SetFaults applies to the packets that are sent from now on.
 func (n *Network) SetFaults(f Faults) {
@@ -99,7 +98,7 @@ func (n *Network) SetFaults(f Faults) {
 func (n *Network) Blackhole(addr netip.Addr, on bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.holes[plain(addr)] = on
+	n.blackholes[plain(addr)] = on
 }
 
 // SetFilter shows every packet to keep, ahead of the faults, and drops those
@@ -111,13 +110,13 @@ func (n *Network) SetFilter(keep func(from, to netip.Addr, p *wire.Packet) bool)
 	n.filter = keep
 }
 
-// Close closes the drivers that are still attached.
+// Close closes the devices that are still attached.
 func (n *Network) Close() {
 	n.mu.Lock()
-	stations := slices.Collect(maps.Values(n.stations))
+	ports := slices.Collect(maps.Values(n.ports))
 	n.mu.Unlock()
-	for _, s := range stations {
-		s.driver.Close()
+	for _, s := range ports {
+		s.device.Close()
 	}
 }
 
