@@ -4,9 +4,9 @@ import (
 	"context"
 	"runtime"
 
-	"github.com/verbline/verbline/internal/channel"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 )
 
 // A Remote is a peer's Region. Its methods are safe for concurrent use, and
@@ -19,7 +19,7 @@ import (
 // A call never touches the caller's bytes after it returns. If its context ends
 // first, a write or an atomic may still take effect, in whole or in part.
 type Remote struct {
-	inner   *channel.Remote
+	inner   *remote.Remote
 	channel *Channel // which would be closed if nothing held it
 }
 
@@ -38,15 +38,15 @@ func (c *Channel) Attach(ctx context.Context, h Handle) (*Remote, error) {
 		return nil, err
 	}
 	r := &Remote{inner, c}
-	runtime.AddCleanup(r, (*channel.Remote).Close, inner)
+	runtime.AddCleanup(r, (*remote.Remote).Close, inner)
 	return r, nil
 }
 
 // Size returns the Region's size in bytes.
-func (r *Remote) Size() int64 { return r.inner.Size() }
+func (r *Remote) Size() int64 { return r.inner.Size }
 
 // Rights returns what the handle grants.
-func (r *Remote) Rights() Rights { return Rights(r.inner.Rights()) }
+func (r *Remote) Rights() Rights { return Rights(r.inner.Rights) }
 
 // Read fills p from the Region, starting at offset.
 //
@@ -76,7 +76,7 @@ func (r *Remote) WriteRanges(ctx context.Context, ranges []Range) error {
 }
 
 func (r *Remote) transfer(ctx context.Context, verb link.Verb, ranges []Range) error {
-	err := channel.Transfer(ctx, r.inner, verb, ranges)
+	err := remote.Transfer(ctx, r.inner, verb, ranges)
 	runtime.KeepAlive(r)
 	return err
 }

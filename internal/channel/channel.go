@@ -29,7 +29,7 @@ type Channel struct {
 	Messages
 	raw    net.Conn // held so that it is not reclaimed as forgotten
 	direct bool
-	wire   *wire
+	mux    *mux
 }
 
 // New shakes hands on conn. It closes conn if it fails.
@@ -42,16 +42,16 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 	c := &Channel{raw: conn, direct: agreed.side != nil}
 	messages := cfg.Bare
 	if c.direct {
-		c.wire = newWire(agreed.side, agreed.fabric, &cfg)
+		c.mux = newMux(agreed.side, agreed.fabric, &cfg)
 	} else {
-		c.wire = newWire(plain{conn}, nil, &cfg)
-		c.wire.framed = newFramedLink(c.wire)
-		messages = stream.New(c.wire.framed, describe(conn, cfg.Linger))
+		c.mux = newMux(plainCarrier{conn}, nil, &cfg)
+		c.mux.framed = newFramedLink(c.mux)
+		messages = stream.New(c.mux.framed, describe(conn, cfg.Linger))
 	}
 	c.init(messages, agreed.maxSize, &cfg)
-	c.wire.start()
+	c.mux.start()
 	messages.AfterClose(func() {
-		c.wire.close()
+		c.mux.close()
 		if cfg.Closed != nil {
 			cfg.Closed()
 		}

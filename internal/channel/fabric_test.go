@@ -17,6 +17,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/simnet"
@@ -117,20 +118,20 @@ func (r *rig) connect() *Channel {
 	return c
 }
 
-func (r *rig) tryAttach(c *Channel, rights region.Rights) (*Remote, error) {
+func (r *rig) tryAttach(c *Channel, rights region.Rights) (*remote.Remote, error) {
 	handle, err := r.region.Handle(rights)
 	r.check(err)
 	return c.Attach(r.Context(), handle)
 }
 
-func (r *rig) attach(c *Channel, rights region.Rights) *Remote {
-	remote, err := r.tryAttach(c, rights)
+func (r *rig) attach(c *Channel, rights region.Rights) *remote.Remote {
+	held, err := r.tryAttach(c, rights)
 	r.check(err)
-	return remote
+	return held
 }
 
-func read(ctx context.Context, remote *Remote, p []byte) error {
-	return Transfer(ctx, remote, link.Read, []Range{{0, p}})
+func read(ctx context.Context, held *remote.Remote, p []byte) error {
+	return remote.Transfer(ctx, held, link.Read, []remote.Range{{Offset: 0, Bytes: p}})
 }
 
 func all(p []byte, value byte) bool { return bytes.Count(p, []byte{value}) == len(p) }
@@ -142,13 +143,13 @@ func TestReadsBeyondTheDepthQueue(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, profiles[0], profiles[1], func(r *rig) {
-				remote := r.attach(r.connect(), region.ReadOnly)
+				held := r.attach(r.connect(), region.ReadOnly)
 				r.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
 				var readers sync.WaitGroup
-				for range 2 * slotCount {
+				for range 2 * remote.Depth {
 					readers.Go(func() {
 						p := make([]byte, 3000)
-						if err := read(r.Context(), remote, p); err != nil || !all(p, 1) {
+						if err := read(r.Context(), held, p); err != nil || !all(p, 1) {
 							r.Errorf("a read gives %v, or the wrong bytes", err)
 						}
 					})
@@ -161,13 +162,13 @@ func TestReadsBeyondTheDepthQueue(t *testing.T) {
 
 func TestTimedOutReadLeavesItsBuffer(t *testing.T) {
 	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
-		remote := r.attach(r.connect(), region.ReadOnly)
+		held := r.attach(r.connect(), region.ReadOnly)
 		r.network.SetFaults(simnet.Faults{Delay: 500 * time.Millisecond})
 		timed := func(p []byte) (time.Duration, error) {
 			ctx, cancel := context.WithTimeout(r.Context(), 50*time.Millisecond)
 			defer cancel()
 			start := time.Now()
-			err := read(ctx, remote, p)
+			err := read(ctx, held, p)
 			took := time.Since(start)
 			clear(p)
 			time.Sleep(10 * time.Second)
@@ -182,17 +183,17 @@ func TestTimedOutReadLeavesItsBuffer(t *testing.T) {
 		if took, err := timed(r.newRegion(r.holder).Bytes()[:4096]); err != nil || took < time.Second {
 			r.Errorf("a read into a region gives %v after %v, and so did not wait for the device", err, took)
 		}
-		r.check(read(r.Context(), remote, make([]byte, 8)))
+		r.check(read(r.Context(), held, make([]byte, 8)))
 	})
 }
 
 func TestSilentOwnerEndsReadsInPlace(t *testing.T) {
 	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
-		remote, local := r.attach(r.connect(), region.ReadOnly), r.newRegion(r.holder)
+		held, local := r.attach(r.connect(), region.ReadOnly), r.newRegion(r.holder)
 		r.network.Blackhole(r.owner.driver.Addr(), true)
 		done := make(chan error)
 		p := local.Bytes()
-		go func() { done <- read(r.Context(), remote, p) }()
+		go func() { done <- read(r.Context(), held, p) }()
 		synctest.Wait()
 		r.check(local.Close())
 		p[0] = 1 // the read keeps the memory mapped
@@ -205,11 +206,11 @@ func TestSilentOwnerEndsReadsInPlace(t *testing.T) {
 func TestNoAtomics(t *testing.T) {
 	for _, profiles := range [][2]simnet.Profile{{{NoAtomics: true}, {}}, {{}, {NoAtomics: true}}} {
 		simulate(t, profiles[0], profiles[1], func(r *rig) {
-			remote := r.attach(r.connect(), region.ReadWrite)
-			if _, err := remote.Atomic(r.Context(), region.Access{Verb: link.FetchAdd}); !errors.Is(err, errors.ErrUnsupported) {
+			held := r.attach(r.connect(), region.ReadWrite)
+			if _, err := held.Atomic(r.Context(), region.Access{Verb: link.FetchAdd}); !errors.Is(err, errors.ErrUnsupported) {
 				r.Errorf("FetchAdd gives %v", err)
 			}
-			r.check(read(r.Context(), remote, make([]byte, 8)))
+			r.check(read(r.Context(), held, make([]byte, 8)))
 		})
 	}
 }
@@ -217,8 +218,8 @@ func TestNoAtomics(t *testing.T) {
 func TestDeviceEnforcesReadOnly(t *testing.T) {
 	simulate(t, simnet.Profile{}, simnet.Profile{}, func(r *rig) {
 		honest, faulty := r.attach(r.connect(), region.ReadWrite), r.attach(r.connect(), region.ReadOnly)
-		faulty.rights = region.ReadWrite
-		if err := Transfer(r.Context(), faulty, link.Write, []Range{{0, []byte{2}}}); err == nil || !all(r.region.Bytes(), 1) {
+		faulty.Rights = region.ReadWrite
+		if err := remote.Transfer(r.Context(), faulty, link.Write, []remote.Range{{Offset: 0, Bytes: []byte{2}}}); err == nil || !all(r.region.Bytes(), 1) {
 			r.Errorf("a write with a read-only key gives %v", err)
 		}
 		r.check(read(r.Context(), honest, make([]byte, 8)))

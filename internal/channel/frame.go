@@ -8,11 +8,12 @@ import (
 	"unicode"
 
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 )
 
 type frameKind uint8
 
-// The kinds of frame on a wire. The first three appear only in framed mode.
+// The kinds of frame that a mux exchanges. The first three appear only in framed mode.
 const (
 	frameData    frameKind = iota + 1 // bytes of the message stream
 	frameCredit                       // word: how many more of them may come
@@ -30,7 +31,6 @@ const (
 	wordSize        = 8
 	fixedSize       = 4 * wordSize          // of frameGranted and frameAccess
 	maxData         = 64<<10 + 2*headerSize // a default fragment and its headers
-	maxAccess       = 64 << 10
 	maxText         = 512
 )
 
@@ -41,8 +41,8 @@ var bodySizes = [...][2]uint32{
 	frameClose:   {0, 0},
 	frameAttach:  {2 * wordSize, 2 * wordSize},
 	frameGranted: {fixedSize, fixedSize},
-	frameAccess:  {fixedSize, fixedSize + maxAccess},
-	frameDone:    {0, maxAccess},
+	frameAccess:  {fixedSize, fixedSize + remote.MaxBounced},
+	frameDone:    {0, remote.MaxBounced},
 	frameFailed:  {0, maxText},
 	frameRevoked: {wordSize, wordSize},
 }
@@ -59,7 +59,7 @@ const (
 // causes are the errors that frameFailed's code stands for.
 var causes = [...]error{1: region.ErrRevoked, 2: region.ErrReadOnly, 3: region.ErrOutOfRange}
 
-// A frame is the header of one unit on a wire.
+// A frame is the header of one unit on a carrier.
 type frame struct {
 	kind frameKind
 	code uint8

@@ -12,16 +12,16 @@ import (
 )
 
 // streamWindow is how many bytes of the message stream may be sent and not yet
-// consumed. The receiver always has room for them, so its wire never stops
+// consumed. The receiver always has room for them, so its mux never stops
 // reading.
 const streamWindow = 1 << 20
 
-// A framedLink is the message stream as frames on a wire. The wire's goroutines
+// A framedLink is the message stream as frames of a mux. The mux's goroutines
 // do all I/O, so a cancelled call never interrupts a write.
 type framedLink struct {
 	link.NoShortcuts
 
-	wire *wire
+	mux  *mux
 	news [2]wait.Signal // ends a Wait
 	loan []byte         // under the send lock: the frame that Reserve began
 
@@ -35,9 +35,9 @@ type framedLink struct {
 	sendErr  error
 }
 
-func newFramedLink(w *wire) *framedLink {
+func newFramedLink(m *mux) *framedLink {
 	return &framedLink{
-		wire: w, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
+		mux: m, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
 	}
 }
 
@@ -79,7 +79,7 @@ func (l *framedLink) Commit(n int, _ bool) error {
 	}
 	l.out.commit(frameHeaderSize + n)
 	l.credit -= n
-	l.wire.work.Notify()
+	l.mux.work.Notify()
 	return nil
 }
 
@@ -97,7 +97,7 @@ func (l *framedLink) Release(n int) {
 	defer l.mu.Unlock()
 	l.in.release(n)
 	if l.consumed += n; l.consumed >= streamWindow/4 {
-		l.wire.work.Notify()
+		l.mux.work.Notify()
 	}
 }
 
@@ -105,11 +105,11 @@ func (l *framedLink) Release(n int) {
 // carrier. To close the carrier first would risk a reset, which discards what
 // the kernel has yet to send.
 func (l *framedLink) Close() {
-	l.wire.refuse(net.ErrClosed)
+	l.mux.refuse(net.ErrClosed)
 	l.mu.Lock()
 	l.closing = true
 	l.mu.Unlock()
-	l.wire.work.Notify()
+	l.mux.work.Notify()
 }
 
 func (l *framedLink) Delivery() link.Delivery {
@@ -125,8 +125,8 @@ func (l *framedLink) Delivery() link.Delivery {
 }
 
 func (l *framedLink) Reset() {
-	l.wire.stop(net.ErrClosed)
-	<-l.wire.done
+	l.mux.stop(net.ErrClosed)
+	<-l.mux.done
 }
 
 // receiveData takes the body of a frameData from r.

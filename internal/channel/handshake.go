@@ -77,7 +77,7 @@ func handshakeEOF(err error) error {
 type terms struct {
 	maxSize int
 	fabric  link.Fabric
-	side    carrier // in direct mode, what carries the wire; otherwise nil
+	side    carrier // in direct mode, what carries the mux; otherwise nil
 }
 
 // handshake closes conn if ctx ends first: a deadline would spoil TLS for good
@@ -126,7 +126,7 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	switch info := cfg.Bare.Info(); {
 	case info.Fabric != nil:
 		agreed.fabric = cfg.Bare.KeepLink().Fabric
-		agreed.side = newNotes(agreed.fabric)
+		agreed.side = newFabricCarrier(agreed.fabric)
 	case info.Files != nil:
 		agreed.side, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
 	default:

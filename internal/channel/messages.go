@@ -2,7 +2,7 @@
 //
 // Messages are records in a link's byte stream: the path's own link in direct
 // mode, and otherwise a framedLink on top of any net.Conn. Remote access is
-// arranged beside that stream, on a wire, so that unread messages never hold it
+// arranged beside that stream, by a mux, so that unread messages never hold it
 // up. docs/wire/channel.md describes the bytes.
 package channel
 

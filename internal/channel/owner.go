@@ -5,6 +5,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 )
 
 // A reply is what the owner of a region owes to one request.
@@ -19,23 +20,23 @@ type reply struct {
 	err    error
 }
 
-func (w *wire) owe(r reply) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.owed) == slotCount {
-		return protocolError("it has more than %d requests outstanding", slotCount)
+func (m *mux) owe(r reply) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.owed) == remote.Depth {
+		return protocolError("it has more than %d requests outstanding", remote.Depth)
 	}
-	w.owed = append(w.owed, r)
-	w.work.Notify()
+	m.owed = append(m.owed, r)
+	m.work.Notify()
 	return nil
 }
 
 // receiveAccess serves the frameAccess whose fixed part has been read.
-func (w *wire) receiveAccess(r io.Reader, f frame, fixed []byte) error {
+func (m *mux) receiveAccess(r io.Reader, f frame, fixed []byte) error {
 	access := region.Access{Verb: link.Verb(f.code), Offset: int64(word(fixed, 1)), Operand: word(fixed, 2), Swap: word(fixed, 3)}
 	payload := f.size - fixedSize
 	if access.Verb < link.Read || access.Verb > link.CompareSwap || payload > 0 && access.Verb != link.Write ||
-		access.Verb == link.Read && access.Operand > maxAccess {
+		access.Verb == link.Read && access.Operand > remote.MaxBounced {
 		return protocolError("an access has verb %d, operand %d and %d bytes", f.code, access.Operand, payload)
 	}
 	if payload > 0 {
@@ -47,9 +48,9 @@ func (w *wire) receiveAccess(r io.Reader, f frame, fixed []byte) error {
 			return err
 		}
 	}
-	w.mu.Lock()
-	answer := reply{tag: f.tag, verb: access.Verb, grant: w.grants[word(fixed, 0)]}
-	w.mu.Unlock()
+	m.mu.Lock()
+	answer := reply{tag: f.tag, verb: access.Verb, grant: m.grants[word(fixed, 0)]}
+	m.mu.Unlock()
 	switch {
 	case answer.grant == nil:
 		answer.err = region.ErrRevoked
@@ -58,16 +59,16 @@ func (w *wire) receiveAccess(r io.Reader, f frame, fixed []byte) error {
 	default:
 		answer.old, answer.err = answer.grant.Do(access)
 	}
-	return w.owe(answer)
+	return m.owe(answer)
 }
 
-// answer adds the frame for r to the batch.
-func (b *batch) answer(w *wire, r *reply) error {
+// answer adds the frame for r to the outbox.
+func (b *outbox) answer(m *mux, r *reply) error {
 	done := frame{kind: frameDone, tag: r.tag}
 	switch {
 	case r.err != nil:
 	case r.verb == 0:
-		return b.grant(w, r)
+		return b.grant(m, r)
 	case r.verb == link.Write:
 		b.out = appendFrame(b.out, done)
 	case r.verb == link.Read:
@@ -88,60 +89,41 @@ func (b *batch) answer(w *wire, r *reply) error {
 
 // grant answers a frameAttach. It runs on the writer, so that a notice of
 // revocation cannot overtake the answer.
-func (b *batch) grant(w *wire, r *reply) error {
-	grant, key, err := w.admit(r.token)
+func (b *outbox) grant(m *mux, r *reply) error {
+	grant, o, err := m.admit(r.token)
 	if err != nil {
 		b.out = appendFailure(b.out, r.tag, err)
 		return nil
 	}
-	granted := frame{kind: frameGranted, code: uint8(grant.Rights), tag: r.tag}
-	if w.fabric != nil {
-		granted.code |= wayKey
-		if w.fabric.Domain().Atomics() {
-			granted.code |= hasAtomics
-		}
-	}
-	words := []uint64{grant.ID, uint64(grant.Size()), key.Addr, uint64(key.RKey)}
-	if c, ok := w.carrier.(fileCarrier); ok {
-		if files, ok := grant.Share(); ok {
-			defer files.Close()
-			if err := b.flush(w); err != nil {
-				return err
-			}
-			granted.code |= wayFiles
-			return c.writeFiles(appendFrame(b.out, granted, words...), files)
-		}
-	}
-	b.out = appendFrame(b.out, granted, words...)
-	return nil
+	granted := frame{kind: frameGranted, code: uint8(grant.Rights) | o.way, tag: r.tag}
+	b.out = appendFrame(b.out, granted, grant.ID, uint64(grant.Size()), o.key.Addr, uint64(o.key.RKey))
+	return b.flush(m) // one Write carries the files of only one offer
 }
 
 // admit lets the peer use the grant that token names.
-func (w *wire) admit(token region.Token) (grant *region.Grant, key link.Key, err error) {
-	if grant = w.regions.Find(token); grant == nil {
-		return nil, key, region.ErrRevoked
+func (m *mux) admit(token region.Token) (*region.Grant, offer, error) {
+	grant := m.regions.Find(token)
+	if grant == nil {
+		return nil, offer{}, region.ErrRevoked
 	}
-	if w.fabric != nil {
-		if key, err = grant.Key(w.fabric.Domain()); err != nil {
-			return nil, key, err
-		}
+	m.mu.Lock()
+	m.grants[grant.ID] = grant
+	m.mu.Unlock()
+	if err := grant.Watch(m); err != nil {
+		m.Revoked(grant.ID)
+		return nil, offer{}, err
 	}
-	w.mu.Lock()
-	w.grants[grant.ID] = grant
-	w.mu.Unlock()
-	if err = grant.Watch(w); err != nil {
-		w.Revoked(grant.ID)
-	}
-	return grant, key, err
+	o, err := m.carrier.offer(grant)
+	return grant, o, err
 }
 
 // Revoked implements region.Watcher.
-func (w *wire) Revoked(id uint64) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.grants[id] != nil {
-		delete(w.grants, id)
-		w.revoked = append(w.revoked, id)
-		w.work.Notify()
+func (m *mux) Revoked(id uint64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.grants[id] != nil {
+		delete(m.grants, id)
+		m.revoked = append(m.revoked, id)
+		m.work.Notify()
 	}
 }

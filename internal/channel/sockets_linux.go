@@ -1,6 +1,7 @@
 package channel
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 )
 
 const socketName = "verbline-channel"
@@ -31,7 +33,7 @@ func connectSockets(conn io.ReadWriter, l link.FileCarrier, maker bool) (carrier
 		return nil, fmt.Errorf("cannot use the channel's socket: %w", err)
 	}
 	if socket, ok := socket.(*net.UnixConn); ok && socket.LocalAddr().Network() == "unix" {
-		return &sockets{UnixConn: socket, control: make([]byte, unix.CmsgSpace(2*4))}, nil
+		return &socketCarrier{UnixConn: socket, control: make([]byte, unix.CmsgSpace(2*4))}, nil
 	}
 	_ = socket.Close()
 	return nil, protocolError("its file is not a Unix stream socket")
@@ -61,21 +63,25 @@ func receiveSocket(conn io.ReadWriter, l link.FileCarrier) (*os.File, error) {
 	return l.ReceiveFile()
 }
 
-// sockets is the fileCarrier of two processes on one host.
-type sockets struct {
+var errNoFiles = errors.New("the region's descriptors did not arrive; this process may be out of descriptors (ulimit -n)")
+
+// A socketCarrier is a socket pair between two processes on one host. It passes a
+// region's files, so that the holder can map them.
+type socketCarrier struct {
 	*net.UnixConn
+	offered region.Files // go with the next Write
 	control []byte
-	arrived []region.Files // one for each writeFiles; empty if the kernel dropped them
+	arrived []region.Files // one for each offer; empty if the kernel dropped them
 }
 
-func (s *sockets) Read(p []byte) (int, error) {
+func (s *socketCarrier) Read(p []byte) (int, error) {
 	n, controlSize, flags, _, err := s.ReadMsgUnix(p, s.control)
 	if err != nil {
 		return 0, err
 	}
 	if controlSize > 0 || flags&unix.MSG_CTRUNC != 0 {
 		s.arrived = append(s.arrived, parseFiles(s.control[:controlSize]))
-		if len(s.arrived) > slotCount {
+		if len(s.arrived) > remote.Depth {
 			return 0, protocolError("it sends files that nobody asked for")
 		}
 	}
@@ -98,35 +104,62 @@ func parseFiles(control []byte) region.Files {
 	return region.Files{}
 }
 
-func (s *sockets) takeFiles() (region.Files, error) {
-	if len(s.arrived) == 0 {
-		return region.Files{}, errNoFiles
+func (s *socketCarrier) offer(grant *region.Grant) (o offer, _ error) {
+	if files, ok := grant.Share(); ok {
+		s.offered, o.way = files, wayFiles
 	}
-	files := s.arrived[0]
-	if s.arrived = s.arrived[1:]; files.Data == nil {
+	return o, nil
+}
+
+func (s *socketCarrier) accept(m *mux, grant remote.Grant, o offer) (remote.Accessor, error) {
+	if o.way&(wayFiles|wayKey) != wayFiles {
+		return plainCarrier{}.accept(m, grant, o)
+	}
+	files, err := s.takeFiles()
+	if err != nil {
+		return nil, err
+	}
+	defer files.Close()
+	view, err := region.OpenView(files, grant.Size, grant.Rights)
+	return remote.Mapped(view), err
+}
+
+// takeFiles returns the oldest files that came with the bytes read so far.
+func (s *socketCarrier) takeFiles() (files region.Files, _ error) {
+	if len(s.arrived) > 0 {
+		files, s.arrived = s.arrived[0], s.arrived[1:]
+	}
+	if files.Data == nil {
 		return files, errNoFiles
 	}
 	return files, nil
 }
 
-func (s *sockets) dropFiles() {
+func (s *socketCarrier) release() {
 	for _, files := range s.arrived {
 		files.Close()
 	}
 	s.arrived = nil
 }
 
-func (s *sockets) writeFiles(p []byte, files region.Files) error {
-	n, _, err := s.WriteMsgUnix(p, unix.UnixRights(int(files.Data.Fd()), int(files.Flag.Fd())), nil)
-	if err == nil && n < len(p) {
-		_, err = s.Write(p[n:])
+func (s *socketCarrier) Write(p []byte) (int, error) {
+	files := s.offered
+	if files.Data == nil {
+		return s.UnixConn.Write(p)
 	}
-	return err
+	s.offered = region.Files{}
+	defer files.Close()
+	n, _, err := s.WriteMsgUnix(p, unix.UnixRights(int(files.Data.Fd()), int(files.Flag.Fd())), nil)
+	if err != nil || n == len(p) {
+		return n, err
+	}
+	rest, err := s.UnixConn.Write(p[n:])
+	return n + rest, err
 }
 
 // Close shuts the socket down first. A peer that kept a copy of it could have
 // made it blocking, and then closing alone would not end a read.
-func (s *sockets) Close() error {
+func (s *socketCarrier) Close() error {
 	_ = s.CloseRead()
 	_ = s.CloseWrite()
 	return s.UnixConn.Close()

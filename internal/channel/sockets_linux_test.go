@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 )
 
 // A courier passes one file within the process.
@@ -33,13 +33,15 @@ func TestSocketsCarryFiles(t *testing.T) {
 	if err := errors.Join(errMake, errTake, errOpen); err != nil {
 		t.Fatal(err)
 	}
-	from, to := maker.(*sockets), taker.(*sockets)
+	from, to := maker.(*socketCarrier), taker.(*socketCarrier)
 	defer from.Close()
 	defer to.Close()
-	defer to.dropFiles()
+	defer to.release()
 	defer null.Close()
 	pass := func() error {
-		err := from.writeFiles([]byte{1}, region.Files{Data: null, Flag: null})
+		from.offered.Data, _ = os.Open(os.DevNull)
+		from.offered.Flag, _ = os.Open(os.DevNull)
+		_, err := from.Write([]byte{1})
 		if err == nil {
 			_, err = io.ReadFull(to, make([]byte, 1))
 		}
@@ -60,7 +62,7 @@ func TestSocketsCarryFiles(t *testing.T) {
 	}
 
 	var err error
-	for i := 0; i <= slotCount && err == nil; i++ {
+	for i := 0; i <= remote.Depth && err == nil; i++ {
 		err = pass()
 	}
 	if !errors.Is(err, syscall.EPROTO) {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -81,7 +82,7 @@ func (s *script) token(rights region.Rights) []byte {
 }
 
 // attach has the channel attach a region of the script's.
-func (s *script) attach(reply string) (*Remote, error) {
+func (s *script) attach(reply string) (*remote.Remote, error) {
 	token := region.Token{15: 9}
 	go func() {
 		s.expect("04 00 0000 10000000", token[:]...)
@@ -156,7 +157,7 @@ func TestGoldenHolder(t *testing.T) {
 		if _, err := s.attach("08 00 0000 04000000  6e6f1b0a"); err == nil || !strings.HasSuffix(err.Error(), "says: no??") {
 			s.t.Errorf("a refusal reads %q", err)
 		}
-		remote, err := s.attach(granted)
+		held, err := s.attach(granted)
 		s.check(err)
 		go func() {
 			s.expect("06 02 0000 22000000  0700000000000000 0300000000000000" + zero + zero + "6162")
@@ -167,9 +168,9 @@ func TestGoldenHolder(t *testing.T) {
 			s.say("07 00 0000 08000000  2a00000000000000")
 		}()
 		p := []byte("ab")
-		s.check(Transfer(ctx, remote, link.Write, []Range{{3, p}}))
-		s.check(Transfer(ctx, remote, link.Read, []Range{{4, p}}))
-		old, err := remote.Atomic(ctx, region.Access{Verb: link.CompareSwap, Offset: 8, Operand: 1, Swap: 2})
+		s.check(remote.Transfer(ctx, held, link.Write, []remote.Range{{Offset: 3, Bytes: p}}))
+		s.check(remote.Transfer(ctx, held, link.Read, []remote.Range{{Offset: 4, Bytes: p}}))
+		old, err := held.Atomic(ctx, region.Access{Verb: link.CompareSwap, Offset: 8, Operand: 1, Swap: 2})
 		if string(p) != "xy" || old != 42 || err != nil {
 			s.t.Errorf("got %q, %d, %v", p, old, err)
 		}
@@ -188,7 +189,7 @@ func TestBadFrames(t *testing.T) {
 		"unknown verb":       "06 05 0000 20000000" + zero + zero + zero + zero,
 		"huge read":          "06 01 0000 20000000" + zero + zero + "0100010000000000" + zero,
 		"read with bytes":    "06 01 0000 21000000" + zero + zero + zero + zero + "00",
-		"too many requests":  strings.Repeat("04 00 0000 10000000"+zero+zero, 2*slotCount+1),
+		"too many requests":  strings.Repeat("04 00 0000 10000000"+zero+zero, 2*remote.Depth+1),
 	} {
 		t.Run(name, func(t *testing.T) {
 			play(t, func(s *script) {
@@ -246,17 +247,17 @@ func TestPeerGivesCreditAndDoesNotRead(t *testing.T) {
 
 func TestLateReplyLeavesTheBufferAlone(t *testing.T) {
 	play(t, func(s *script) {
-		remote, err := s.attach(granted)
+		held, err := s.attach(granted)
 		s.check(err)
 		go func() { _, _ = io.Copy(io.Discard, s.conn) }()
 		ctx, cancel := context.WithTimeout(s.t.Context(), 50*time.Millisecond)
 		defer cancel()
 		p := []byte("mine")
-		err = Transfer(ctx, remote, link.Read, []Range{{0, p}})
+		err = remote.Transfer(ctx, held, link.Read, []remote.Range{{Offset: 0, Bytes: p}})
 		s.say("07 00 0000 04000000  6c617465")
 		synctest.Wait()
-		if !errors.Is(err, context.DeadlineExceeded) || string(p) != "mine" || s.channel.wire.window.idle != allUnits {
-			s.t.Errorf("got %q, %v, and idle units %x", p, err, s.channel.wire.window.idle)
+		if !errors.Is(err, context.DeadlineExceeded) || string(p) != "mine" || !s.channel.mux.pipeline.Idle() {
+			s.t.Errorf("got %q, %v, or the operation is still in flight", p, err)
 		}
 	})
 }

@@ -1,0 +1,148 @@
+package remote
+
+import (
+	"context"
+	"encoding/binary"
+	"sync/atomic"
+
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/wait"
+)
+
+// A Submitter has operations carried out, by a device or by the region's owner.
+type Submitter interface {
+	// Submit never blocks. Unless it fails, op.Complete is called exactly once.
+	Submit(op *Op) error
+}
+
+// The states of an Op that is in use.
+const (
+	opInFlight  = iota
+	opComplete  // Complete has run, and notifies done
+	opAbandoned // the caller has gone, so Complete frees the Op
+)
+
+// An Op is one operation in flight. With no verb, it asks to attach a region.
+type Op struct {
+	link.Operation
+	Tag    int          // below Depth, and unique among a pipeline's Ops in flight
+	Grant  uint64       // of an emulated access
+	Bounce []byte       // the local bytes, unless the device uses the caller's
+	Token  region.Token // names the region to attach
+	Result *Remote      // the region that was attached
+
+	pipeline *Pipeline
+	units    uint64     // its part of the bounce buffer, as a mask
+	pin      region.Pin // keeps the caller's memory mapped
+	target   []byte     // where a read's Bounce goes; only the caller touches it
+	next     *Op        // in the caller's batch
+	waiter   wait.Waiter
+	ended    func() bool // made once, since it escapes
+
+	state atomic.Int32 // its swap to opComplete publishes err, Result and Bounce
+	done  wait.Signal
+	err   error
+}
+
+// Complete ends the operation. It never blocks.
+func (op *Op) Complete(err error) {
+	op.err = err
+	if op.state.CompareAndSwap(opInFlight, opComplete) {
+		op.done.Notify()
+		return
+	}
+	if op.Result != nil {
+		op.Result.Close()
+	}
+	op.free()
+}
+
+// await waits for Complete. If cancel is closed first it returns false, and the
+// Op is no longer the caller's.
+func (op *Op) await(cancel <-chan struct{}) bool {
+	if f := op.pipeline.fabric; f != nil && !op.ended() && !f.Spin(&op.waiter, op.ended) {
+		f.Park()
+		defer f.Unpark()
+	}
+	select {
+	case <-op.done:
+	case <-cancel:
+		if op.state.CompareAndSwap(opInFlight, opAbandoned) {
+			return false
+		}
+		<-op.done
+	}
+	return true
+}
+
+// run submits the Op and waits for it. It frees the Op only if it fails.
+func (op *Op) run(ctx context.Context, via Submitter) error {
+	err := via.Submit(op)
+	if err == nil {
+		if !op.await(ctx.Done()) {
+			return ctx.Err()
+		}
+		err = op.err
+	}
+	if err != nil {
+		op.free()
+	}
+	return err
+}
+
+// startPiece submits an Op whose local memory has been chosen, or frees it.
+func (op *Op) startPiece(p piece, via Submitter) (int, *Op, error) {
+	n := int(op.Length)
+	op.Verb, op.RemoteOffset, op.pin = p.verb, uint64(p.offset), p.pin.Again()
+	if err := via.Submit(op); err != nil {
+		op.free()
+		return 0, nil, err
+	}
+	return n, op, nil
+}
+
+// startBounced is Accessor.start through the bounce buffer.
+func (pl *Pipeline) startBounced(ctx context.Context, p piece, via Submitter) (int, *Op, error) {
+	op, err := pl.takeBounce(ctx, min(len(p.bytes), MaxBounced), p.mayWait)
+	if op == nil {
+		return 0, nil, err
+	}
+	if p.verb == link.Write {
+		copy(op.Bounce, p.bytes)
+	} else {
+		op.target = p.bytes[:len(op.Bounce)]
+	}
+	return op.startPiece(p, via)
+}
+
+// atomic is Accessor.atomic. The old value arrives in the bounce buffer, in the given order.
+func (pl *Pipeline) atomic(ctx context.Context, a region.Access, via Submitter, order binary.ByteOrder) (uint64, error) {
+	op, err := pl.takeBounce(ctx, region.WordSize, true)
+	if err != nil {
+		return 0, err
+	}
+	op.Verb, op.RemoteOffset, op.Operand, op.Swap = a.Verb, uint64(a.Offset), a.Operand, a.Swap
+	if err := op.run(ctx, via); err != nil {
+		return 0, err
+	}
+	defer op.free()
+	return order.Uint64(op.Bounce), nil
+}
+
+// Attach asks the owner for the region that token names.
+func (pl *Pipeline) Attach(ctx context.Context, owner Submitter, token region.Token) (*Remote, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	op, err := pl.take(ctx, 1, true)
+	if err != nil {
+		return nil, err
+	}
+	op.Token = token
+	if err := op.run(ctx, owner); err != nil {
+		return nil, err
+	}
+	defer op.free()
+	return op.Result, nil
+}
