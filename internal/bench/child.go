@@ -68,11 +68,21 @@ func ChildAt(conn io.ReadWriteCloser) *Child {
 // Ask sends a request and decodes the answer into reply, which is a pointer or
 // nil. If ctx ends first, the child is killed.
 func (c *Child) Ask(ctx context.Context, request, reply any) error {
+	return c.askUntil(ctx, context.Background(), request, reply)
+}
+
+// askUntil is like Ask. If wanted ends first, the child cancels the request's
+// context and lives on.
+func (c *Child) askUntil(ctx, wanted context.Context, request, reply any) error {
 	defer context.AfterFunc(ctx, c.kill)()
 	a := answer{Value: reply}
 	err := c.encoder.Encode(request)
 	if err == nil {
-		err = c.decoder.Decode(&a)
+		withdrawn := make(chan error, 1)
+		stop := context.AfterFunc(wanted, func() { withdrawn <- c.encoder.Encode(nil) })
+		if err = c.decoder.Decode(&a); !stop() {
+			<-withdrawn
+		}
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -89,28 +99,37 @@ func (c *Child) Ask(ctx context.Context, request, reply any) error {
 func (c *Child) Stop() { c.stop() }
 
 // Answer is the child's side: it passes each request from in to handle, and
-// writes the result to out. The end of in ends handle's context, at once, and
-// then Answer. The caller must exit soon after, as a read of in may be pending.
+// writes the result to out. A JSON null ends the context of the latest request.
+// The end of in ends every request's context, at once, and then Answer.
+// The caller must exit soon after, as a read of in may be pending.
 func Answer[Request any](ctx context.Context, in io.Reader, out io.Writer, handle func(context.Context, Request) (any, error)) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	requests := make(chan Request, 1)
+	requests := make(chan func() (any, error), 1)
 	go func() {
 		defer cancel()
+		withdraw := func() {}
 		for decoder := json.NewDecoder(in); ; {
-			var request Request
+			var request *Request
 			if decoder.Decode(&request) != nil {
 				return
 			}
-			requests <- request
+			if request == nil {
+				withdraw()
+				continue
+			}
+			// What a request has started may run on, so its context outlives the answer.
+			wanted, stop := context.WithCancel(ctx)
+			withdraw = stop
+			requests <- func() (any, error) { return handle(wanted, *request) }
 		}
 	}()
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
-		case request := <-requests:
-			value, err := handle(ctx, request)
+		case run := <-requests:
+			value, err := run()
 			a := answer{Value: value}
 			if err != nil {
 				a = answer{Error: err.Error()}

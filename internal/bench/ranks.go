@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -28,7 +27,9 @@ const joinTimeout = time.Minute
 func Ranks(ctx context.Context, node *verbline.Node, launch Launcher, size int, o Options) ([]Row, error) {
 	began := time.Now()
 	var ranks rankSet
-	defer func() { _ = ranks.each(func(_ int, child *Child) error { child.Stop(); return nil }) }()
+	defer func() {
+		_ = ranks.each(ctx, func(_ context.Context, _ int, child *Child) error { child.Stop(); return nil })
+	}()
 	for range size {
 		child, err := launch.start()
 		if err != nil {
@@ -49,19 +50,21 @@ func Ranks(ctx context.Context, node *verbline.Node, launch Launcher, size int, 
 // A rankSet holds one child for each rank.
 type rankSet []*Child
 
-// each calls f for all ranks at once, and returns the first failure.
-func (r rankSet) each(f func(rank int, child *Child) error) error {
-	errs := make([]error, len(r))
+// each calls f for all ranks at once, and returns the first failure. That failure
+// ends the context of the other calls, since their ranks would wait for its rank.
+func (r rankSet) each(ctx context.Context, f func(ctx context.Context, rank int, child *Child) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
 	var calls sync.WaitGroup
 	for rank, child := range r {
 		calls.Go(func() {
-			if err := f(rank, child); err != nil {
-				errs[rank] = fmt.Errorf("rank %d: %w", rank, err)
+			if err := f(ctx, rank, child); err != nil {
+				cancel(fmt.Errorf("rank %d: %w", rank, err))
 			}
 		})
 	}
 	calls.Wait()
-	return cmp.Or(errs...)
+	return context.Cause(ctx)
 }
 
 // join makes the ranks a group whose messages take path.
@@ -80,13 +83,13 @@ func (r rankSet) join(ctx context.Context, path verbline.Path) (subject, error) 
 	if path == verbline.PathRDMA {
 		label.Device, label.Software = softroce.DeviceName, true
 	}
-	err = r.each(func(rank int, child *Child) error {
+	err = r.each(ctx, func(wanted context.Context, rank int, child *Child) error {
 		o := shared
 		o.Rank, o.Endpoint = rank, Endpoint{path, master, label.Software}
 		if o.Software && rank > 0 {
 			o.Host = RandomLoopback()
 		}
-		return child.Ask(ctx, order{Join: &o}, nil)
+		return child.askUntil(ctx, wanted, order{Join: &o}, nil) // the rank may yet serve another path
 	})
 	return subject{label: label, round: func(ctx context.Context, c Case, length time.Duration) (Sample, error) {
 		return r.round(ctx, roundOrder{path, c, length})
@@ -95,20 +98,15 @@ func (r rankSet) join(ctx context.Context, path verbline.Path) (subject, error) 
 
 // round adds up what the ranks did.
 func (r rankSet) round(ctx context.Context, o roundOrder) (Sample, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
 	samples := make([]Sample, len(r))
-	_ = r.each(func(rank int, child *Child) error {
-		if err := child.Ask(ctx, order{Round: &o}, &samples[rank]); err != nil {
-			cancel(fmt.Errorf("rank %d: %w", rank, err)) // the others would wait for it
-		}
-		return nil
+	err := r.each(ctx, func(ctx context.Context, rank int, child *Child) error {
+		return child.Ask(ctx, order{Round: &o}, &samples[rank])
 	})
 	sum := samples[0]
 	for _, s := range samples[1:] {
 		sum.Ops, sum.Elapsed = sum.Ops+s.Ops, max(sum.Elapsed, s.Elapsed)
 	}
-	return sum, context.Cause(ctx)
+	return sum, err
 }
 
 type joinOrder struct {
