@@ -1,87 +1,76 @@
 package verbline_test
 
 import (
-	"bufio"
 	"bytes"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"os"
-	"os/exec"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
-// startPeer runs TestPeerProcess in a second process that allows one path.
-func startPeer(t *testing.T, path verbline.Path, args ...string) (*exec.Cmd, *bufio.Reader) {
+func TestMain(m *testing.M) { child.Main(m, bePeer) }
+
+// startPeer runs bePeer in a second process that allows one path.
+func startPeer(t *testing.T, path verbline.Path, args ...string) *child.Process {
 	t.Helper()
-	cmd := exec.CommandContext(t.Context(), os.Args[0], append([]string{"-test.run=^TestPeerProcess$", "-test.timeout=5m", "--"}, args...)...)
-	cmd.Env = append(os.Environ(), "VERBLINE_PATHS="+path.String())
+	cmd := child.Self(t, args...)
+	cmd.Env = append(cmd.Env, "VERBLINE_PATHS="+path.String())
 	if path == rdma {
 		cmd.Env = append(cmd.Env, "VERBLINE_SOFT_ROCE="+loopback().String())
 	}
-	cmd.Stderr, cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	out, err := cmd.StdoutPipe()
-	if err == nil {
-		err = cmd.Start()
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = cmd.Wait() })
-	return cmd, bufio.NewReader(out)
+	return child.Start(t, cmd)
 }
 
-// TestPeerProcess is the second process of the tests below. Its first argument
-// is its role, and its second the address that it dials.
-func TestPeerProcess(t *testing.T) {
-	if flag.NArg() != 2 {
-		return
+// bePeer is the second process of the tests below. Its first argument is its
+// role, and its second the address that it dials.
+func bePeer() {
+	role, address := os.Args[1], os.Args[2]
+	if role == "relay" {
+		relay(address)
 	}
-	if flag.Arg(0) == "relay" {
-		relay(t, flag.Arg(1))
-	}
-	c, err := verbline.Dial("tcp", flag.Arg(1))
+	c, err := verbline.Dial("tcp", address)
 	if err == nil {
 		_, err = c.Write(conntest.Pattern(7, 3<<20))
 	}
 	if err != nil {
-		t.Fatal(err)
+		log.Fatal(err)
 	}
-	if flag.Arg(0) == "close" {
+	if role == "close" {
 		if err := c.Close(); err != nil {
-			t.Fatal(err)
+			log.Fatal(err)
 		}
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
 	}
 	_, _ = io.Copy(c, c)
 }
 
-func relay(t *testing.T, onward string) {
+func relay(onward string) {
 	host := os.Getenv("VERBLINE_SOFT_ROCE")
 	if host == "" {
 		host = loopback().String()
 	}
 	l, err := verbline.Listen("tcp", host+":0")
 	if err != nil {
-		t.Fatal(err)
+		log.Fatal(err)
 	}
-	fmt.Println(l.Addr())
+	fmt.Println("listening on", l.Addr())
 	for range 1000 {
 		in, err := l.Accept()
 		if err != nil {
-			t.Fatal(err)
+			log.Fatal(err)
 		}
 		out, err := verbline.Dial("tcp", onward)
 		if err != nil {
-			t.Fatal(err)
+			log.Fatal(err)
 		}
 		failed := make(chan error, 2)
 		for _, way := range [][2]net.Conn{{in, out}, {out, in}} {
@@ -104,13 +93,9 @@ func TestConformanceAcrossProcesses(t *testing.T) {
 	for _, path := range only(shm, rdma, tcp) {
 		t.Run(path.String(), func(t *testing.T) {
 			s := newSite(t, path)
-			_, out := startPeer(t, path, "relay", s.address)
-			address, err := out.ReadString('\n')
-			if err != nil {
-				t.Fatal(err)
-			}
+			address := startPeer(t, path, "relay", s.address).Stdout.Await(t, "listening on")
 			conntest.Run(t, func(t *testing.T) (net.Conn, net.Conn) {
-				return dial(t, verbline.Dialer{Node: s.Node}, "tcp", strings.TrimSpace(address), path), s.accept(t)
+				return dial(t, verbline.Dialer{Node: s.Node}, "tcp", address, path), s.accept(t)
 			})
 		})
 	}
@@ -135,13 +120,13 @@ func TestKilledPeerResets(t *testing.T) {
 			host = config.SoftRoCE
 		}
 		s := listenOn(t, openNode(t, config), "tcp", host.String()+":0")
-		peer, _ := startPeer(t, path, "stay", s.address)
+		peer := startPeer(t, path, "stay", s.address)
 		c, want := s.accept(t), conntest.Pattern(7, 3<<20)
 		start := make([]byte, 1<<20)
 		if _, err := io.ReadFull(c, start); err != nil {
 			t.Fatal(err)
 		}
-		_ = peer.Process.Kill()
+		_ = peer.Kill()
 		rest, err := io.ReadAll(c)
 		if !errors.Is(err, syscall.ECONNRESET) || !bytes.HasPrefix(want, append(start, rest...)) {
 			t.Errorf("%d more bytes, then %v", len(rest), err)
@@ -152,19 +137,19 @@ func TestKilledPeerResets(t *testing.T) {
 func TestStoppedPeerDelaysOnly(t *testing.T) {
 	eachFastPath(t, func(t *testing.T, path verbline.Path) {
 		s := newSite(t, path)
-		peer, _ := startPeer(t, path, "stay", s.address)
+		peer := startPeer(t, path, "stay", s.address)
 		c := s.accept(t)
 		if _, err := io.ReadFull(c, make([]byte, 3<<20)); err != nil {
 			t.Fatal(err)
 		}
-		_ = peer.Process.Signal(syscall.SIGSTOP)
+		_ = peer.Signal(syscall.SIGSTOP)
 		data := conntest.Pattern(8, 32<<20)
 		_ = c.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
 		n, err := c.Write(data)
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Fatalf("Write to a stopped peer: %d, %v", n, err)
 		}
-		_ = peer.Process.Signal(syscall.SIGCONT)
+		_ = peer.Signal(syscall.SIGCONT)
 		got := make([]byte, n)
 		if _, err := io.ReadFull(c, got); err != nil || !bytes.Equal(got, data[:n]) {
 			t.Errorf("the echo of %d bytes: %v", n, err)

@@ -8,24 +8,17 @@ import (
 	"log"
 	"net"
 	"os"
-	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
-const (
-	victimVariable = "VERBLINE_TEST_VICTIM"
-	victimSize     = 3 << 20
-)
+const victimSize = 3 << 20
 
-func TestMain(m *testing.M) {
-	if os.Getenv(victimVariable) == "" {
-		os.Exit(m.Run())
-	}
-	log.Fatal(beVictim())
-}
+func TestMain(m *testing.M) { child.Main(m, func() { log.Fatal(beVictim()) }) }
 
 // beVictim floods every other rank with large messages until it is killed.
 func beVictim() []error {
@@ -54,22 +47,17 @@ func withVictim(t *testing.T, victim int, l layout) (survivors []*Group, process
 	for _, path := range l(victim).Paths {
 		paths = append(paths, path.String())
 	}
-	cmd := exec.Command(os.Args[0])
-	cmd.Env = append(os.Environ(), victimVariable+"=1", fmt.Sprint("RANK=", victim), "WORLD_SIZE=3",
+	cmd := child.Self(t)
+	cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", victim), "WORLD_SIZE=3",
 		"MASTER_ADDR="+host, "MASTER_PORT="+port, "VERBLINE_PATHS="+strings.Join(paths, ","))
-	cmd.Stdout, cmd.Stderr = os.Stderr, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	must(t, cmd.Start())
+	p := child.Start(t, cmd)
 	survivors, errs := joinAll(t, append(cs[:victim:victim], cs[victim+1:]...))
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-	})
+	t.Cleanup(func() { _ = p.Kill() }) // before the survivors close, which would wait for it
 	must(t, errors.Join(errs...))
 	for _, g := range survivors {
 		expect(t, g, victim, make([]byte, victimSize))
 	}
-	return survivors, cmd.Process
+	return survivors, p.Process
 }
 
 func victims(t *testing.T, test func(t *testing.T, victim int, survivors []*Group, process *os.Process)) {

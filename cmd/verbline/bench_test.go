@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 // briefly returns a command line for the shortest measurement.
@@ -27,10 +28,10 @@ func briefly(args ...string) []string {
 
 // benchRows checks that each row has its test's figures under the documented
 // keys, and returns "path api test size" for each.
-func benchRows(t *testing.T, o outcome) (names []string) {
+func benchRows(t *testing.T, o child.Result) (names []string) {
 	t.Helper()
 	var rows []map[string]any
-	o.expect(t, 0).decode(t, &rows)
+	decode(t, o.Expect(t, 0), &rows)
 	figures := map[any][]string{"latency": {"rtt_p50_ns", "rtt_p99_ns"}, "rate": {"messages_per_second"}, "bandwidth": {"bytes_per_second"}}
 	for _, row := range rows {
 		for test, keys := range figures {
@@ -50,7 +51,7 @@ func benchRows(t *testing.T, o outcome) (names []string) {
 	return names
 }
 
-func expectRows(t *testing.T, o outcome, paths, apis []string, tests ...string) {
+func expectRows(t *testing.T, o child.Result, paths, apis []string, tests ...string) {
 	t.Helper()
 	var want []string
 	for _, api := range apis {
@@ -61,7 +62,7 @@ func expectRows(t *testing.T, o outcome, paths, apis []string, tests ...string) 
 		}
 	}
 	if got := benchRows(t, o); !slices.Equal(got, want) {
-		t.Errorf("got rows %q\nwant %q\n%s", got, want, o.stderr)
+		t.Errorf("got rows %q\nwant %q\n%s", got, want, o.Stderr)
 	}
 }
 
@@ -77,7 +78,7 @@ func TestBenchSelects(t *testing.T) {
 }
 
 func TestBenchAmongRanks(t *testing.T) {
-	o := execute(t, briefly("--ranks", "3", "--path", "shm,rdma,tcp")...).expect(t, 0, `"ranks": 3`)
+	o := execute(t, briefly("--ranks", "3", "--path", "shm,rdma,tcp")...).Expect(t, 0, `"ranks": 3`)
 	expectRows(t, o, []string{"shm", "rdma", "tcp"}, []string{"message"}, usualTests...)
 }
 
@@ -85,18 +86,18 @@ func TestBenchAgainstAListener(t *testing.T) {
 	env, host := onSoftDevice()
 	server, addr := listening(t, append(env, "VERBLINE_PATHS=shm,rdma,tcp"), "bench", "--listen", host+":0")
 	env, _ = onSoftDevice()
-	o := spawn(t, append(env, "VERBLINE_PATHS=shm,rdma,tcp"), briefly("--api", "stream,remote", addr)...).wait()
+	o := spawn(t, append(env, "VERBLINE_PATHS=shm,rdma,tcp"), briefly("--api", "stream,remote", addr)...).Wait()
 	expectRows(t, o, []string{"shm", "rdma", "tcp"}, []string{"stream", "remote"}, usualTests...)
 	must(t, server.Process.Signal(os.Interrupt))
-	server.wait().expect(t, 0)
+	server.Wait().Expect(t, 0)
 }
 
 func TestBenchSaysWhyAPathIsMissing(t *testing.T) {
 	_, addr := listening(t, nil, "bench", "--listen", "127.0.0.1:0", "--path", "tcp")
 	env := []string{"VERBLINE_PATHS=shm,tcp"}
-	o := spawn(t, env, briefly("--api", "stream", addr)...).wait().expect(t, 0, "not measured: shm: ")
+	o := spawn(t, env, briefly("--api", "stream", addr)...).Wait().Expect(t, 0, "not measured: shm: ")
 	expectRows(t, o, []string{"tcp"}, []string{"stream"}, usualTests...)
-	spawn(t, env, briefly("--path", "shm,tcp", addr)...).wait().expect(t, exitFailure, "shm: ")
+	spawn(t, env, briefly("--path", "shm,tcp", addr)...).Wait().Expect(t, exitFailure, "shm: ")
 }
 
 func TestBenchNamesAStranger(t *testing.T) {
@@ -109,7 +110,7 @@ func TestBenchNamesAStranger(t *testing.T) {
 			_ = conn.Close()
 		}
 	}()
-	execute(t, briefly("--path", "tcp", ln.Addr().String())...).expect(t, exitFailure, "is not 'verbline bench --listen'")
+	execute(t, briefly("--path", "tcp", ln.Addr().String())...).Expect(t, exitFailure, "is not 'verbline bench --listen'")
 }
 
 func TestBenchLeavesNoChild(t *testing.T) {
@@ -184,7 +185,7 @@ func TestBenchRefuses(t *testing.T) {
 		"--listen=":                   "not an address",
 		"nowhere":                     "not an address",
 	} {
-		execute(t, append([]string{"bench"}, strings.Fields(line)...)...).expect(t, exitUsage, want)
+		execute(t, append([]string{"bench"}, strings.Fields(line)...)...).Expect(t, exitUsage, want)
 	}
 }
 

@@ -13,13 +13,14 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 // listening starts a command that listens, and returns its address.
-func listening(t *testing.T, env []string, args ...string) (*process, string) {
+func listening(t *testing.T, env []string, args ...string) (*child.Process, string) {
 	t.Helper()
 	p := spawn(t, env, args...)
-	return p, strings.Fields(awaitLine(t, p.stderr, "listening on "))[2]
+	return p, strings.Fields(p.Stderr.Await(t, "listening on "))[0]
 }
 
 // onSoftDevice returns settings that allow only a new software device, and its address.
@@ -49,22 +50,22 @@ func TestCatCarriesBothWaysAndHalfCloses(t *testing.T) {
 			request := make([]byte, 1<<20+1)
 			_, _ = rand.Read(request)
 			go func() {
-				_, _ = client.stdin.Write(request)
-				_ = client.stdin.Close()
+				_, _ = client.Stdin.Write(request)
+				_ = client.Stdin.Close()
 			}()
 			got := make([]byte, len(request))
-			if _, err := io.ReadFull(server.stdout, got); err != nil || string(got) != string(request) {
-				t.Fatalf("the request differs: %v\n%s", err, client.wait().stderr)
+			if _, err := io.ReadFull(server.Stdout, got); err != nil || string(got) != string(request) {
+				t.Fatalf("the request differs: %v\n%s", err, client.Wait().Stderr)
 			}
 			// The client's input has ended, and it still receives.
-			_, err := io.WriteString(server.stdin, "reply")
+			_, err := io.WriteString(server.Stdin, "reply")
 			must(t, err)
-			must(t, server.stdin.Close())
-			if o := client.wait().expect(t, 0, "over "+c.path); o.stdout != "reply" {
-				t.Errorf("the client printed %q", o.stdout)
+			must(t, server.Stdin.Close())
+			if o := client.Wait().Expect(t, 0, "over "+c.path); o.Stdout != "reply" {
+				t.Errorf("the client printed %q", o.Stdout)
 			}
-			if o := server.wait().expect(t, 0, "over "+c.path); o.stdout != "" || strings.Contains(o.stderr, "\x1b") {
-				t.Errorf("the server went on with %q and %q", o.stdout, o.stderr)
+			if o := server.Wait().Expect(t, 0, "over "+c.path); o.Stdout != "" || strings.Contains(o.Stderr, "\x1b") {
+				t.Errorf("the server went on with %q and %q", o.Stdout, o.Stderr)
 			}
 		})
 	}
@@ -75,25 +76,25 @@ func TestInterruptedCatIsNoCleanEndForItsPeer(t *testing.T) {
 		t.Run(path, func(t *testing.T) {
 			t.Parallel()
 			server, addr := listening(t, nil, "cat", "--listen", "127.0.0.1:0")
-			must(t, server.stdin.Close())
+			must(t, server.Stdin.Close())
 			client := spawn(t, []string{"VERBLINE_PATHS=" + path}, "cat", addr)
-			_, err := io.WriteString(client.stdin, "part\n")
+			_, err := io.WriteString(client.Stdin, "part\n")
 			must(t, err)
-			awaitLine(t, server.stdout, "part")
-			awaitLine(t, client.stderr, "connected")
+			server.Stdout.AwaitLine(t, "part")
+			client.Stderr.AwaitLine(t, "connected")
 			expectInterrupted(t, client)
-			server.wait().expect(t, exitFailure, "connection reset")
+			server.Wait().Expect(t, exitFailure, "connection reset")
 		})
 	}
 }
 
 // expectInterrupted presses Ctrl-C, of which p must die without a word.
-func expectInterrupted(t *testing.T, p *process) {
+func expectInterrupted(t *testing.T, p *child.Process) {
 	t.Helper()
 	must(t, p.Process.Signal(os.Interrupt))
-	o := p.wait()
-	if status := p.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGINT || o.stderr != "" {
-		t.Errorf("ended with %v and %q", p.ProcessState, o.stderr)
+	o := p.Wait()
+	if status := p.State.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGINT || o.Stderr != "" {
+		t.Errorf("ended with %v and %q", p.State, o.Stderr)
 	}
 }
 
@@ -108,24 +109,24 @@ func TestInterruptedListenerRemovesItsSocketFile(t *testing.T) {
 
 func TestClosedPipeEndsCatInSilence(t *testing.T) {
 	server, addr := listening(t, nil, "cat", "--listen", "127.0.0.1:0")
-	must(t, server.closeStdout())
+	must(t, server.Stdout.Close())
 	conn, err := net.Dial("tcp", addr)
 	must(t, err)
 	defer conn.Close()
-	awaitLine(t, server.stderr, "connected")
+	server.Stderr.AwaitLine(t, "connected")
 	_, err = io.WriteString(conn, "nobody reads this")
 	must(t, err)
-	if o := server.wait().expect(t, exitSignal+int(syscall.SIGPIPE)); o.stderr != "" {
-		t.Errorf("printed %q", o.stderr)
+	if o := server.Wait().Expect(t, exitSignal+int(syscall.SIGPIPE)); o.Stderr != "" {
+		t.Errorf("printed %q", o.Stderr)
 	}
 }
 
 func TestCatRefuses(t *testing.T) {
-	execute(t, "cat").expect(t, exitUsage, "give an address")
-	execute(t, "cat", "9000").expect(t, exitUsage, "not an address")
-	execute(t, "cat", "127.0.0.1:65536").expect(t, exitUsage, "65535")
-	execute(t, "cat", "--listen", "127.0.0.1:0", "127.0.0.1:0").expect(t, exitUsage, "not both")
+	execute(t, "cat").Expect(t, exitUsage, "give an address")
+	execute(t, "cat", "9000").Expect(t, exitUsage, "not an address")
+	execute(t, "cat", "127.0.0.1:65536").Expect(t, exitUsage, "65535")
+	execute(t, "cat", "--listen", "127.0.0.1:0", "127.0.0.1:0").Expect(t, exitUsage, "not both")
 	missing := filepath.Join(t.TempDir(), "s")
-	spawn(t, nil, "cat", missing).wait().expect(t, exitFailure, "no such file")
-	spawn(t, []string{"VERBLINE_PATHS=carrier-pigeon"}, "cat", missing).wait().expect(t, exitFailure, "VERBLINE_PATHS")
+	spawn(t, nil, "cat", missing).Wait().Expect(t, exitFailure, "no such file")
+	spawn(t, []string{"VERBLINE_PATHS=carrier-pigeon"}, "cat", missing).Wait().Expect(t, exitFailure, "VERBLINE_PATHS")
 }

@@ -14,10 +14,10 @@ import (
 
 func TestDoctorSaysWhatWorks(t *testing.T) {
 	t.Setenv("VERBLINE_PATHS", "shm,tcp") // whatever state an adapter is in
-	execute(t, "doctor").expect(t, 0, "shm   yes", "VERBLINE_PATHS leaves it out", "Working paths: shm, tcp. Problems: 0.")
+	execute(t, "doctor").Expect(t, 0, "shm   yes", "VERBLINE_PATHS leaves it out", "Working paths: shm, tcp. Problems: 0.")
 
 	t.Setenv("VERBLINE_LIMITS", "shm conn=0")
-	execute(t, "doctor").expect(t, 1, "shm   no", "problem", "Working paths: tcp. Problems: 1.")
+	execute(t, "doctor").Expect(t, 1, "shm   no", "problem", "Working paths: tcp. Problems: 1.")
 }
 
 func TestDoctorDials(t *testing.T) {
@@ -25,25 +25,25 @@ func TestDoctorDials(t *testing.T) {
 	plain, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	defer plain.Close()
-	execute(t, "doctor", plain.Addr().String()).expect(t, 0, "no_listener", "takes tcp.")
+	execute(t, "doctor", plain.Addr().String()).Expect(t, 0, "no_listener", "takes tcp.")
 
 	socket := filepath.Join(t.TempDir(), "s")
-	execute(t, "doctor", socket+"\x1b[2J").expect(t, 1, "The dial failed", `\x1b[2J`)
+	execute(t, "doctor", socket+"\x1b[2J").Expect(t, 1, "The dial failed", `\x1b[2J`)
 	l, err := verbline.Listen("unix", socket)
 	must(t, err)
 	defer l.Close()
 	var report doctor.Report
-	execute(t, "doctor", "--json", socket).expect(t, 0).decode(t, &report)
+	decode(t, execute(t, "doctor", "--json", socket).Expect(t, 0), &report)
 	if report.Dial.Path != verbline.PathSHM || len(report.Paths) != 3 {
 		t.Errorf("%+v", report)
 	}
 }
 
 func TestDoctorRefusesBadInput(t *testing.T) {
-	execute(t, "doctor", "nowhere").expect(t, 2, "nowhere")
-	execute(t, "doctor", "--timeout", "0").expect(t, 2, "--timeout")
+	execute(t, "doctor", "nowhere").Expect(t, 2, "nowhere")
+	execute(t, "doctor", "--timeout", "0").Expect(t, 2, "--timeout")
 	t.Setenv("VERBLINE_TOS", "high")
-	execute(t, "doctor").expect(t, 1, "VERBLINE_TOS")
+	execute(t, "doctor").Expect(t, 1, "VERBLINE_TOS")
 }
 
 func TestDiagnosisHasNoControlCharacters(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	"testing/fstest"
 
 	"github.com/verbline/verbline/internal/cgroup"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 // limitsSystem has process 7 in /pod/app, whose parent has less room than it has.
@@ -40,7 +41,7 @@ func limitsSystem(t *testing.T) cgroup.System {
 	return cgroup.System(root)
 }
 
-func executeLimits(system cgroup.System, stdin string, args ...string) outcome {
+func executeLimits(system cgroup.System, stdin string, args ...string) child.Result {
 	var stdout, stderr bytes.Buffer
 	cmd := limitsCommandOn(system)
 	cmd.SilenceUsage = true
@@ -52,7 +53,7 @@ func executeLimits(system cgroup.System, stdin string, args ...string) outcome {
 	if cmd.Execute() != nil {
 		status = exitFailure
 	}
-	return outcome{status, stdout.String(), stderr.String()}
+	return child.Result{Status: status, Stdout: stdout.String(), Stderr: stderr.String()}
 }
 
 func TestLimitsShows(t *testing.T) {
@@ -61,24 +62,24 @@ func TestLimitsShows(t *testing.T) {
 rxe0    hca_handle    1    max        max   max
 rxe0    hca_object   10     50        100     2  /pod
 `
-	if o := executeLimits(system, "", "--pid", "7").expect(t, 0, "Cgroup /pod/app (version 2)"); o.stdout != want {
-		t.Errorf("got\n%swant\n%s", o.stdout, want)
+	if o := executeLimits(system, "", "--pid", "7").Expect(t, 0, "Cgroup /pod/app (version 2)"); o.Stdout != want {
+		t.Errorf("got\n%swant\n%s", o.Stdout, want)
 	}
-	executeLimits(system, "", "--cgroup", "/cg/pod").expect(t, 0, "PEAK")
-	executeLimits(system, "", "--cgroup", "pod/app/leaf").expect(t, 0, "its ancestor's, /pod/app")
-	executeLimits(system, "").expect(t, 0, "has no rdma counts")
-	executeLimits(system, "", "--pid", "8").expect(t, exitFailure, "no process 8")
+	executeLimits(system, "", "--cgroup", "/cg/pod").Expect(t, 0, "PEAK")
+	executeLimits(system, "", "--cgroup", "pod/app/leaf").Expect(t, 0, "its ancestor's, /pod/app")
+	executeLimits(system, "").Expect(t, 0, "has no rdma counts")
+	executeLimits(system, "", "--pid", "8").Expect(t, exitFailure, "no process 8")
 
 	var report limitsReport
-	executeLimits(system, "", "--pid", "7", "--json").expect(t, 0, `"limit": null`).decode(t, &report)
+	decode(t, executeLimits(system, "", "--pid", "7", "--json").Expect(t, 0, `"limit": null`), &report)
 	if row := report.Limits[1]; report.Cgroup != "/pod/app" || row.Use != 10 || *row.Limit != 50 || *row.Effective != 100 || *row.Free != 2 || row.BoundBy != "/pod" {
 		t.Errorf("got %+v", report)
 	}
 
 	bare := cgroup.System(t.TempDir())
-	executeLimits(bare, "").expect(t, 0, "no kernel limit is visible")
-	executeLimits(bare, "", "--json").expect(t, 0, `"limits": []`)
-	executeLimits(bare, "", "--cgroup", "/a", "rxe0", "hca_handle=1").expect(t, exitFailure, "rdma: no cgroup hierarchy")
+	executeLimits(bare, "").Expect(t, 0, "no kernel limit is visible")
+	executeLimits(bare, "", "--json").Expect(t, 0, `"limits": []`)
+	executeLimits(bare, "", "--cgroup", "/a", "rxe0", "hca_handle=1").Expect(t, exitFailure, "rdma: no cgroup hierarchy")
 }
 
 func TestLimitsSets(t *testing.T) {
@@ -92,18 +93,18 @@ func TestLimitsSets(t *testing.T) {
 	before := lastLine()
 	const text, want = "\ufeff# batch\r\nrxe0\tHCA_Object=7  hca_handle=MAX\r\n", "rxe0 hca_handle=max hca_object=7\n"
 
-	executeLimits(system, text+"rxe0 qp=1", "-p", "7", "-f", "-").expect(t, exitFailure, "standard input: line 3", "VERBLINE_LIMITS")
-	executeLimits(system, text+strings.Repeat("\n", 1<<20), "-p", "7", "-f", "-").expect(t, exitFailure, "longer than 1 MiB")
-	executeLimits(system, text+"rxe1 hca_handle=1", "-p", "7", "-f", "-", "-n").expect(t, exitFailure, "no RDMA device rxe1")
-	executeLimits(system, text, "-p", "7", "-f", "-", "-n", "--json").expect(t, 0, `"written": false`, "app/rdma.max")
-	if o := executeLimits(system, text, "-p", "7", "-f", "-", "-n").expect(t, 0, "Would write to"); o.stdout != want || lastLine() != before {
-		t.Errorf("a dry run prints %q and leaves %q", o.stdout, lastLine())
+	executeLimits(system, text+"rxe0 qp=1", "-p", "7", "-f", "-").Expect(t, exitFailure, "standard input: line 3", "VERBLINE_LIMITS")
+	executeLimits(system, text+strings.Repeat("\n", 1<<20), "-p", "7", "-f", "-").Expect(t, exitFailure, "longer than 1 MiB")
+	executeLimits(system, text+"rxe1 hca_handle=1", "-p", "7", "-f", "-", "-n").Expect(t, exitFailure, "no RDMA device rxe1")
+	executeLimits(system, text, "-p", "7", "-f", "-", "-n", "--json").Expect(t, 0, `"written": false`, "app/rdma.max")
+	if o := executeLimits(system, text, "-p", "7", "-f", "-", "-n").Expect(t, 0, "Would write to"); o.Stdout != want || lastLine() != before {
+		t.Errorf("a dry run prints %q and leaves %q", o.Stdout, lastLine())
 	}
 
 	file := filepath.Join(t.TempDir(), "batch.limits")
 	must(t, os.WriteFile(file, []byte(text), 0o600))
-	if o := executeLimits(system, "", "-p", "7", "-f", file).expect(t, 0, "Wrote to"); o.stdout != want || lastLine() != want {
-		t.Errorf("prints %q and writes %q", o.stdout, lastLine())
+	if o := executeLimits(system, "", "-p", "7", "-f", file).Expect(t, 0, "Wrote to"); o.Stdout != want || lastLine() != want {
+		t.Errorf("prints %q and writes %q", o.Stdout, lastLine())
 	}
 }
 
@@ -113,8 +114,8 @@ func TestLimitsArguments(t *testing.T) {
 		{"a0 hca_handle=1 hca_object=2", "b0 hca_object=max"},
 		{"a0 hca_handle=1 hca_object=2; b0 hca_object=max"},
 	} {
-		if o := execute(t, append([]string{"limits", "-n"}, args...)...).expect(t, 0); o.stdout != "a0 hca_handle=1 hca_object=2\nb0 hca_object=max\n" {
-			t.Errorf("%q gives %q", args, o.stdout)
+		if o := execute(t, append([]string{"limits", "-n"}, args...)...).Expect(t, 0); o.Stdout != "a0 hca_handle=1 hca_object=2\nb0 hca_object=max\n" {
+			t.Errorf("%q gives %q", args, o.Stdout)
 		}
 	}
 	for args, cause := range map[string]string{
@@ -127,7 +128,7 @@ func TestLimitsArguments(t *testing.T) {
 		"--cgroup= a0 hca_handle=1": "cannot be empty",
 		"--pid 1 --cgroup /":        "none of the others",
 	} {
-		execute(t, strings.Fields("limits "+args)...).expect(t, exitUsage, cause)
+		execute(t, strings.Fields("limits "+args)...).Expect(t, exitUsage, cause)
 	}
 }
 

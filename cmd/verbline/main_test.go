@@ -8,30 +8,30 @@ import (
 )
 
 func TestVersionComesFromTheBuild(t *testing.T) {
-	spawn(t, nil, "--version").wait().expect(t, 0, "verbline ", runtime.Version(), runtime.GOARCH)
+	spawn(t, nil, "--version").Wait().Expect(t, 0, "verbline ", runtime.Version(), runtime.GOARCH)
 }
 
 func TestWrongCalls(t *testing.T) {
 	for _, args := range [][]string{{"--no-such-flag"}, {"no-such-command"}, {"completion", "bash", "extra"}} {
-		if o := execute(t, args...).expect(t, exitUsage, "--help"); o.stdout != "" {
-			t.Errorf("%v wrote %q to standard output", args, o.stdout)
+		if o := execute(t, args...).Expect(t, exitUsage, "--help"); o.Stdout != "" {
+			t.Errorf("%v wrote %q to standard output", args, o.Stdout)
 		}
 	}
 }
 
 func TestErrorsCarryNoControlCharacters(t *testing.T) {
-	execute(t, "--a\x1b[2Jb").expect(t, exitUsage, `--a\x1b[2Jb`)
+	execute(t, "--a\x1b[2Jb").Expect(t, exitUsage, `--a\x1b[2Jb`)
 }
 
 func TestCompletion(t *testing.T) {
 	for _, shell := range []string{"bash", "zsh", "fish"} {
-		execute(t, "completion", shell).expect(t, 0, "__complete")
+		execute(t, "completion", shell).Expect(t, 0, "__complete")
 	}
 }
 
 func TestEveryCommandHasHelpWithExamples(t *testing.T) {
 	for _, cmd := range commands() {
-		execute(t, cmd.Name(), "--help").expect(t, 0, "Examples:", "verbline "+cmd.Name())
+		execute(t, cmd.Name(), "--help").Expect(t, 0, "Examples:", "verbline "+cmd.Name())
 	}
 }
 

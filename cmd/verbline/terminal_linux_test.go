@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 // openTerminal returns a pseudo-terminal, and the end that its user has.
@@ -53,7 +55,7 @@ func TestCatOnATerminalShowsProgressAndEndsWithItsPeer(t *testing.T) {
 	status := make(chan int, 1)
 	go func() { status <- run(t.Context(), []string{"cat", "--listen", "127.0.0.1:0"}, tty, io.Discard, tty) }()
 	screen := bufio.NewReader(user)
-	conn, err := net.Dial("tcp", strings.Fields(awaitLine(t, screen, "listening on "))[2])
+	conn, err := net.Dial("tcp", strings.Fields((&child.Output{Reader: screen}).Await(t, "listening on "))[0])
 	must(t, err)
 	defer conn.Close()
 	_, err = conn.Write(make([]byte, 2048))

@@ -22,7 +22,7 @@ func TestWatchFollowsAConnection(t *testing.T) {
 	p := spawn(t, []string{"VERBLINE_PATHS=shm,tcp"}, "watch", "--json", l.Addr().String())
 	next := func(kind verbline.EventKind) (r eventRecord) {
 		t.Helper()
-		must(t, json.Unmarshal([]byte(awaitLine(t, p.stdout, `"kind":"`+string(kind))), &r))
+		must(t, json.Unmarshal([]byte(p.Stdout.AwaitLine(t, `"kind":"`+string(kind))), &r))
 		return r
 	}
 	if r := next(verbline.EventFallback); r.Path != verbline.PathSHM || r.Reason != verbline.ReasonNoListener || r.Error == "" {
@@ -37,14 +37,14 @@ func TestWatchFollowsAConnection(t *testing.T) {
 	next(eventDisconnected)
 	next(eventDialFailed)
 	must(t, p.Process.Signal(os.Interrupt))
-	p.wait().expect(t, -1, "Watching")
+	p.Wait().Expect(t, -1, "Watching")
 }
 
 func TestWatchEndsWithItsReader(t *testing.T) {
 	p := spawn(t, []string{"VERBLINE_PATHS=shm"}, "watch", t.TempDir()+"/nobody")
-	awaitLine(t, p.stdout, "dial_failed")
-	must(t, p.closeStdout())
-	if o := p.wait(); o.status == 0 || strings.Contains(o.stderr, "pipe") {
+	p.Stdout.AwaitLine(t, "dial_failed")
+	must(t, p.Stdout.Close())
+	if o := p.Wait(); o.Status == 0 || strings.Contains(o.Stderr, "pipe") {
 		t.Errorf("%+v", o)
 	}
 }

@@ -10,11 +10,12 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
 func TestMain(m *testing.M) {
-	exampletest.Main(m, func() {
+	child.Main(m, func() {
 		os.Setenv("LISTEN_PID", strconv.Itoa(os.Getpid())) // systemd does this between fork and exec
 		main()
 	})

@@ -4,10 +4,11 @@ import (
 	"testing"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
-func TestMain(m *testing.M) { exampletest.Main(m, main) }
+func TestMain(m *testing.M) { child.Main(m, main) }
 
 func TestBothProtocolsAndAProxy(t *testing.T) {
 	exampletest.EachPath(t, func(t *testing.T, path verbline.Path) {

@@ -14,10 +14,11 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
-func TestMain(m *testing.M) { exampletest.Main(m, main) }
+func TestMain(m *testing.M) { child.Main(m, main) }
 
 func TestOnlyAKnownClientIsServed(t *testing.T) {
 	exampletest.EachPath(t, func(t *testing.T, path verbline.Path) {
@@ -35,7 +36,7 @@ func TestOnlyAKnownClientIsServed(t *testing.T) {
 		if output, err := exampletest.NewHost(path).Command(t, ca.file, unknown.file, unknown.file, "get", url).CombinedOutput(); err == nil {
 			t.Fatalf("a client of another authority got %s", output)
 		}
-		server.Await(t, "TLS handshake error")
+		server.Stderr.Await(t, "TLS handshake error")
 	})
 }
 

@@ -10,10 +10,11 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
-func TestMain(m *testing.M) { exampletest.Main(m, main) }
+func TestMain(m *testing.M) { child.Main(m, main) }
 
 // A starter starts one generation of the server, and returns where it listens
 // and how to stop it gracefully.
@@ -58,7 +59,8 @@ func asProcesses(t *testing.T, host exampletest.Host) starter {
 		server := exampletest.Serve(t, host.Command(t, addr, name))
 		return server.Addr, func() error {
 			_ = server.Process.Signal(syscall.SIGTERM)
-			return server.Wait()
+			server.Wait().Expect(t, 0)
+			return nil
 		}
 	}
 }

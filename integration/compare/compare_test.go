@@ -16,15 +16,10 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
-func TestMain(m *testing.M) {
-	if os.Getenv(roleVariable) != "" {
-		main()
-		return
-	}
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { child.Main(m, main) }
 
 // One row of each kind that needs no other project's program. The figures are
 // not judged, only their presence.

@@ -9,10 +9,11 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
-func TestMain(m *testing.M) { exampletest.Main(m, main) }
+func TestMain(m *testing.M) { child.Main(m, main) }
 
 func TestUnaryLargeAndStreamingCalls(t *testing.T) {
 	exampletest.EachPath(t, func(t *testing.T, path verbline.Path) {
@@ -48,6 +49,6 @@ func TestGracefulStopLetsAStreamFinish(t *testing.T) {
 		}
 		must(exchange(stream, 1<<20))
 		must(finish(stream))
-		must(server.Wait())
+		server.Wait().Expect(t, 0)
 	})
 }

@@ -10,17 +10,16 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
-const (
-	folderVariable = "VERBLINE_TEST_INTEROP_FOLDER" // set inside the namespace
-	roleVariable   = "VERBLINE_TEST_INTEROP_ROLE"   // set inside the guest
-)
+const folderVariable = "VERBLINE_TEST_INTEROP_FOLDER" // set inside the namespace
 
 func TestMain(m *testing.M) {
 	var err error
 	switch {
-	case os.Getenv(roleVariable) != "":
+	case child.IsProgram(): // inside the guest
 		err = operateInGuest()
 	case os.Getenv(folderVariable) == "":
 		err = rerunInNamespace()

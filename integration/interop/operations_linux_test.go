@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"os"
 	"testing"
 
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
 )
@@ -70,10 +70,8 @@ func operateInGuest() error {
 }
 
 func testOperations(t *testing.T, g *guest) {
-	self, err := os.Executable()
-	check(t, err)
 	body := func(t *testing.T) {
-		other := g.start(t, "%s=operate %s", roleVariable, self)
+		other := g.start(t, "%s %s", child.AsProgram, child.Executable(t))
 		other.await("listening")
 		check(t, attempt(startDevice(t, hostAddr), func(p *peer) {
 			p.dial(netip.AddrPortFrom(guestAddr, operationsPort))

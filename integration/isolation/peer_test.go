@@ -20,21 +20,16 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
-const peerVariable = "VERBLINE_TEST_PEER"
-
 func TestMain(m *testing.M) {
-	if os.Getenv(peerVariable) != "" {
-		obey()
-		return
-	}
-	if os.Geteuid() != 0 {
+	if !child.IsProgram() && os.Geteuid() != 0 {
 		fmt.Fprintln(os.Stderr, "these tests need root: run make test-integration")
 		os.Exit(1)
 	}
-	os.Exit(m.Run())
+	child.Main(m, obey)
 }
 
 // obey answers each line of input with one line of output.
@@ -48,7 +43,7 @@ func obey() {
 		case "listen":
 			var l net.Listener
 			if l, err = verbline.Listen(first, second); err == nil {
-				go serve(l)
+				go func() { panic(serve(l)) }() // like a real server, it ends if Accept fails
 				answer = "listening"
 			}
 		case "dial":
@@ -69,15 +64,12 @@ func obey() {
 	}
 }
 
-// serve echoes, and like a real server ends the process if Accept fails.
-func serve(l net.Listener) {
+// serve echoes until Accept fails.
+func serve(l net.Listener) error {
 	for {
 		c, err := l.Accept()
 		if err != nil {
-			if os.Getenv(peerVariable) != "" {
-				panic(err)
-			}
-			return
+			return err
 		}
 		go func() {
 			defer c.Close()
@@ -100,36 +92,26 @@ func ping(c net.Conn, size int) error {
 }
 
 // A peer is a second process that obeys.
-type peer struct {
-	*os.Process
-	in  io.Writer
-	out *bufio.Reader
-}
+type peer struct{ *child.Process }
 
 func start(t *testing.T, attr syscall.SysProcAttr, env ...string) *peer {
 	t.Helper()
-	cmd := exec.Command("/proc/self/exe") // which any user may run, wherever the file is
-	cmd.Env = append(append(os.Environ(), peerVariable+"=1"), env...)
-	cmd.Dir, cmd.Stderr, cmd.SysProcAttr = "/", os.Stderr, &attr
-	in, err := cmd.StdinPipe()
-	check(t, err)
-	out, err := cmd.StdoutPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	cmd := child.Command(t, "/proc/self/exe") // which any user may run, wherever the file is
+	cmd.Env, cmd.Dir, cmd.SysProcAttr = append(cmd.Env, env...), "/", &attr
+	cmd.Cancel, cmd.WaitDelay = nil, time.Minute // it must still be alive when the test ends, and leave when its input does
+	p := child.Start(t, cmd)
 	t.Cleanup(func() {
-		_ = in.Close()
-		if err := cmd.Wait(); err != nil {
-			t.Errorf("the peer: %v", err)
-		}
+		_ = p.Stdin.Close()
+		p.Wait().Expect(t, 0)
 	})
-	return &peer{cmd.Process, in, bufio.NewReader(out)}
+	return &peer{p}
 }
 
 // expect gives an order, and checks that the answer has want in it.
 func (p *peer) expect(t *testing.T, order, want string) {
 	t.Helper()
-	_, _ = fmt.Fprintln(p.in, order)
-	got, err := p.out.ReadString('\n')
+	_, _ = fmt.Fprintln(p.Stdin, order)
+	got, err := p.Stdout.ReadString('\n')
 	if err != nil || !strings.Contains(got, want) || strings.Contains(got, "failed: ") != strings.Contains(want, "failed") {
 		t.Fatalf("%s: got %q, %v; want %q", order, got, err, want)
 	}
@@ -156,7 +138,7 @@ func listen(t *testing.T, node *verbline.Node, network, address string) *verblin
 	t.Helper()
 	l, err := (&verbline.ListenConfig{Node: node}).Listen(t.Context(), network, address)
 	check(t, err)
-	go serve(l)
+	go func() { _ = serve(l) }()
 	return l.(*verbline.Listener)
 }
 

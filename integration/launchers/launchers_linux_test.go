@@ -1,18 +1,16 @@
 package launchers
 
 import (
-	"context"
 	"encoding/json"
 	"flag"
 	"fmt"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
-	"time"
+
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 var slurm = flag.Bool("slurm", false, "also run under srun; needs slurm-wlm and munge")
@@ -25,24 +23,14 @@ var isolated = []string{
 }
 
 func run(t *testing.T, env []string, command ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
-	cmd.Env, cmd.WaitDelay = append(os.Environ(), env...), time.Second
+	cmd := child.Command(t, command[0], command[1:]...)
+	cmd.Env = append(cmd.Env, env...)
 	out, err := cmd.CombinedOutput()
 	return string(out), err
 }
 
 func hydra(args ...string) []string {
 	return slices.Concat(isolated, []string{"mpiexec.hydra", "-launcher", "fork"}, args)
-}
-
-func self(t *testing.T) string {
-	path, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return path
 }
 
 // planner builds the command, and returns a way to ask it for a segment's size.
@@ -103,12 +91,12 @@ func TestHydra(t *testing.T) {
 		{"two nodes that prove to be one host", 4, -1, nil, twoNodes},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			command := hydra(append(c.options, "-n", strconv.Itoa(c.ranks), self(t), "-rank", "-stalled", strconv.Itoa(c.stalled))...)
+			command := hydra(append(c.options, "-n", strconv.Itoa(c.ranks), child.Executable(t), "-stalled", strconv.Itoa(c.stalled))...)
 			expectRanks(t, c.env, command, c.ranks, plan(t, c.ranks, c.env))
 		})
 	}
 	t.Run("tcp on the host's address", func(t *testing.T) {
-		expectRanks(t, []string{"VERBLINE_PATHS=tcp"}, hydra(append(twoNodes, "-n", "4", self(t), "-rank")...), 4, 0)
+		expectRanks(t, []string{"VERBLINE_PATHS=tcp"}, hydra(append(twoNodes, "-n", "4", child.Executable(t))...), 4, 0)
 	})
 }
 
@@ -120,11 +108,11 @@ func expectFailure(t *testing.T, env, command []string, want string) {
 
 func TestHydraRanksThatNeverCome(t *testing.T) {
 	t.Parallel()
-	expectFailure(t, nil, hydra("-n", "1", self(t), "-rank", "-patience", "3s", ":", "-n", "2", "sleep", "120"), "ranks 1-2 never came")
+	expectFailure(t, nil, hydra("-n", "1", child.Executable(t), "-patience", "3s", ":", "-n", "2", "sleep", "120"), "ranks 1-2 never came")
 }
 
 func TestHydraSegmentBeyondTheQuota(t *testing.T) {
-	expectFailure(t, []string{"VERBLINE_LIMITS=shm shared_bytes=1MiB"}, hydra("-n", "4", self(t), "-rank"), "the shared segment for 4 ranks")
+	expectFailure(t, []string{"VERBLINE_LIMITS=shm shared_bytes=1MiB"}, hydra("-n", "4", child.Executable(t)), "the shared segment for 4 ranks")
 }
 
 func TestSrun(t *testing.T) {
@@ -132,6 +120,6 @@ func TestSrun(t *testing.T) {
 		t.Skip("runs with -slurm")
 	}
 	plan := planner(t)
-	command := []string{"./with-slurm", "srun", "--mpi=pmi2", "--overcommit", "-n", "16", self(t), "-rank", "-stalled", "5"}
+	command := []string{"./with-slurm", "srun", "--mpi=pmi2", "--overcommit", "-n", "16", child.Executable(t), "-stalled", "5"}
 	expectRanks(t, nil, command, 16, plan(t, 16, nil))
 }

@@ -15,18 +15,18 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/group"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 var (
-	asRank   = flag.Bool("rank", false, "be a rank, and run no test")
-	stalled  = flag.Int("stalled", -1, "with -rank: the rank that reads nothing until the others are done with each other")
-	patience = flag.Duration("patience", 2*time.Minute, "with -rank: how long the whole job may take")
+	stalled  = flag.Int("stalled", -1, "in a rank: the rank that reads nothing until the others are done with each other")
+	patience = flag.Duration("patience", 2*time.Minute, "in a rank: how long the whole job may take")
 )
 
-func TestMain(m *testing.M) {
-	if flag.Parse(); !*asRank {
-		os.Exit(m.Run())
-	}
+func TestMain(m *testing.M) { child.Main(m, rankMain) }
+
+func rankMain() {
+	flag.Parse()
 	ctx, cancel := context.WithTimeout(context.Background(), *patience)
 	defer cancel()
 	if err := beRank(ctx, *stalled); err != nil {

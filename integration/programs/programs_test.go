@@ -62,7 +62,7 @@ func TestCatMovesAGibibyte(t *testing.T) {
 			_, err := file.Seek(0, io.SeekStart)
 			must(t, err)
 			exampletest.Expect(t, sender, "over "+path)
-			must(t, server.Wait())
+			server.Wait().Expect(t, 0)
 			if sum(got) != sum(want) {
 				t.Errorf("checksum %s, want %s", sum(got), sum(want))
 			}

@@ -22,11 +22,11 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
 
 const (
-	victimVariable = "VERBLINE_TEST_VICTIM"
 	// peerTimeout is short, so that an idle survivor on the software device soon probes.
 	peerTimeout = 600 * time.Millisecond
 	patience    = time.Minute
@@ -49,9 +49,9 @@ type victim struct {
 }
 
 func TestMain(m *testing.M) {
-	if role := os.Getenv(victimVariable); role != "" {
+	child.Main(m, func() {
 		var v victim
-		if _, err := fmt.Sscan(role, &v.address, &v.listens, &v.messages); err != nil {
+		if _, err := fmt.Sscan(os.Args[1], &v.address, &v.listens, &v.messages); err != nil {
 			panic(err)
 		}
 		time.AfterFunc(2*patience, func() { os.Exit(1) })
@@ -59,8 +59,7 @@ func TestMain(m *testing.M) {
 			os.Exit(blocked)
 		}
 		select {} // only a kill may end it, or the survivor would rightly see a clean end
-	}
-	os.Exit(m.Run())
+	})
 }
 
 // blocked is the status of a victim that found its predecessor's remains in the way.
@@ -184,8 +183,9 @@ func (s *survivor) outlive() (int, error) {
 		context.AfterFunc(alive, func() { _ = l.Close() })
 		v.address, connect = l.Addr().String(), l.Accept
 	}
-	cmd := exec.Command(os.Args[0])
-	cmd.Env = append(os.Environ(), "VERBLINE_PATHS="+s.path.String(), fmt.Sprintf("%s=%s %t %t", victimVariable, v.address, v.listens, v.messages))
+	// A soak starts too many victims to register each with the test.
+	cmd := exec.Command(os.Args[0], fmt.Sprintf("%s %t %t", v.address, v.listens, v.messages))
+	cmd.Env = append(os.Environ(), "VERBLINE_PATHS="+s.path.String())
 	if s.path == verbline.PathRDMA {
 		cmd.Env = append(cmd.Env, "VERBLINE_SOFT_ROCE="+s.victimHost.String())
 	}

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -14,9 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
-
-const writerVariable = "CHANNEL_TEST_WRITER"
 
 func numbered(source []byte, i int) []byte {
 	message := source[:8+i*7919%(len(source)-8)]
@@ -39,21 +37,17 @@ func writeUntilKilled(t *testing.T, p path, address string) {
 
 func TestKilledWriter(t *testing.T) {
 	each(t, []path{overSHM, overTCP}, func(t *testing.T, p path) {
-		if address := os.Getenv(writerVariable); address != "" {
-			writeUntilKilled(t, p, address)
-		}
+		role := child.NewRole(t, "writer", func(args []string) { writeUntilKilled(t, p, args[0]) })
 		ctx, pair, source := bounded(t), p.nodes(t, verbline.Config{}), pattern(6, 300_000)
 		for round := range 6 {
-			child := exec.CommandContext(ctx, os.Args[0], "-test.run=^TestKilledWriter$/^"+p.name+"$")
-			child.Env = append(os.Environ(), writerVariable+"="+pair.listener.Addr().String())
-			check(t, child.Start())
+			writer := child.Start(t, role.Command(t, pair.listener.Addr().String()))
 			conn, err := pair.listener.Accept()
 			check(t, err)
 			c, err := pair.nodeA.NewChannel(ctx, conn, verbline.ChannelConfig{})
 			check(t, err)
 			for i := 0; err == nil; i++ {
 				if i == 1+11*round {
-					check(t, child.Process.Kill())
+					check(t, writer.Kill())
 				}
 				var got []byte
 				if got, err = recvInTurn(ctx, c, i, nil); err == nil {
@@ -61,7 +55,7 @@ func TestKilledWriter(t *testing.T) {
 				}
 			}
 			wantError(t, "after the last message", err, syscall.ECONNRESET)
-			_, _ = c.Close(), child.Wait()
+			_, _ = c.Close(), writer.Wait()
 		}
 	})
 }

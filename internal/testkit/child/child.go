@@ -28,22 +28,23 @@ const (
 	roleVariable    = "VERBLINE_TEST_ROLE"
 )
 
-// AsProgram is the environment setting that makes [Main] run the program. [Self]
-// adds it. A test needs it only where something else starts the binary.
+// AsProgram is the environment setting that makes [Main] run the program. Local
+// processes inherit it, so a test needs it only for a process in a guest.
 const AsProgram = programVariable + "=1"
 
-// Main is the body of TestMain. In a process that has the [AsProgram] setting,
-// it runs program in place of the tests.
+// Main is the body of TestMain. In any process that the tests start from the same
+// binary, other than a [Role], it runs program in place of the tests.
 func Main(m *testing.M, program func()) {
 	if IsProgram() {
 		program()
 		os.Exit(0)
 	}
+	os.Setenv(programVariable, "1") // for code under test that starts its own binary
 	os.Exit(m.Run())
 }
 
-// IsProgram reports whether this process has the [AsProgram] setting.
-func IsProgram() bool { return os.Getenv(programVariable) != "" }
+// IsProgram reports, before the tests run, whether this process is to be the program.
+func IsProgram() bool { return os.Getenv(programVariable) != "" && CurrentRole() == "" }
 
 // Executable returns the path of the test binary.
 func Executable(t testing.TB) string {
@@ -70,7 +71,7 @@ func Command(t testing.TB, name string, args ...string) *exec.Cmd {
 func Self(t testing.TB, args ...string) *exec.Cmd {
 	t.Helper()
 	cmd := Command(t, Executable(t), args...)
-	cmd.Env = append(cmd.Env, AsProgram)
+	cmd.Env = append(cmd.Env, AsProgram, roleVariable+"=")
 	return cmd
 }
 
@@ -104,6 +105,6 @@ func CurrentRole() string { return os.Getenv(roleVariable) }
 // Command returns a [Command] that runs the role.
 func (r Role) Command(t testing.TB, args ...string) *exec.Cmd {
 	cmd := Command(t, r.Args[0], slices.Concat(r.Args[1:], []string{"--"}, args)...)
-	cmd.Env = append(cmd.Env, r.Env, programVariable+"=")
+	cmd.Env = append(cmd.Env, r.Env)
 	return cmd
 }

@@ -14,6 +14,7 @@ import (
 // the command left unset. A process that fills a pipe waits for the test to read.
 type Process struct {
 	*os.Process
+	State          *os.ProcessState // set by Wait
 	Stdin          io.WriteCloser
 	Stdout, Stderr *Output
 
@@ -50,7 +51,7 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 		readers.Go(func() { r.Stderr = p.Stderr.rest() })
 		readers.Wait()
 		_ = cmd.Wait() // the status tells the caller what happened
-		r.Status = cmd.ProcessState.ExitCode()
+		p.State, r.Status = cmd.ProcessState, cmd.ProcessState.ExitCode()
 		return r
 	})
 	t.Cleanup(func() {

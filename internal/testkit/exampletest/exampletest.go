@@ -3,13 +3,11 @@
 package exampletest
 
 import (
-	"bufio"
 	"context"
 	"io"
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"os/exec"
 	"runtime"
 	"strings"
@@ -18,22 +16,11 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
+	"github.com/verbline/verbline/internal/testkit/child"
 )
 
 // Patience bounds every wait, and is only reached by a test that fails.
 const Patience = 2 * time.Minute
-
-const asProgram = "VERBLINE_TEST_AS_EXAMPLE"
-
-// Main is the body of TestMain. In a process that Host.Command started, it runs
-// the program in place of the tests.
-func Main(m *testing.M, main func()) {
-	if os.Getenv(asProgram) != "" {
-		main()
-		os.Exit(0)
-	}
-	os.Exit(m.Run())
-}
 
 // EachPath runs test for shared memory, and for RDMA on the software device.
 func EachPath(t *testing.T, test func(t *testing.T, path verbline.Path)) {
@@ -80,76 +67,36 @@ func (h Host) Node(t *testing.T) *verbline.Node {
 	return node
 }
 
-// Command returns the program under test, to run on h.
+// Command returns the program that TestMain passed to [child.Main], to run on h.
 func (h Host) Command(t *testing.T, args ...string) *exec.Cmd {
-	t.Helper()
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	cmd := h.Program(t, self, args...)
-	cmd.Env = append(cmd.Env, asProgram+"=1")
-	return cmd
+	return h.Program(t, child.Executable(t), args...)
 }
 
 // Program returns any program, to run on h until the test ends at the latest.
 func (h Host) Program(t *testing.T, name string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(t.Context(), Patience)
-	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, name, args...)
-	cmd.Env = append(os.Environ(), h.Env()...)
+	cmd := child.Command(t, name, args...)
+	cmd.Env = append(cmd.Env, h.Env()...)
 	return cmd
 }
 
 // Expect runs cmd, which must succeed and print each text.
 func Expect(t *testing.T, cmd *exec.Cmd, texts ...string) {
 	t.Helper()
-	output, err := cmd.CombinedOutput()
-	if err != nil {
-		t.Fatalf("%v: %v\n%s", cmd.Args[1:], err, output)
-	}
-	for _, text := range texts {
-		if !strings.Contains(string(output), text) {
-			t.Fatalf("%v did not print %q:\n%s", cmd.Args[1:], text, output)
-		}
-	}
+	child.Run(t, cmd).Expect(t, 0, texts...)
 }
 
 // A Server is a running program that has logged "listening on ADDR".
 type Server struct {
-	*exec.Cmd
+	*child.Process
 	Addr string
-	log  *bufio.Scanner
 }
 
-// Serve starts cmd, and waits until it listens.
+// Serve starts cmd with no input, and waits until it listens.
 func Serve(t *testing.T, cmd *exec.Cmd) *Server {
 	t.Helper()
-	stderr, err := cmd.StderrPipe()
-	if err == nil {
-		err = cmd.Start()
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = cmd.Wait() })
-	s := &Server{Cmd: cmd, log: bufio.NewScanner(stderr)}
-	s.Addr = strings.Fields(s.Await(t, "listening on "))[0]
-	return s
-}
-
-// Await reads the server's log up to text, and returns the rest of that line.
-func (s *Server) Await(t *testing.T, text string) string {
-	t.Helper()
-	var seen []string
-	for s.log.Scan() {
-		if _, rest, ok := strings.Cut(s.log.Text(), text); ok {
-			return rest
-		}
-		seen = append(seen, s.log.Text())
-	}
-	t.Fatalf("the server ended without logging %q:\n%s", text, strings.Join(seen, "\n"))
-	return ""
+	p := child.Start(t, cmd)
+	_ = p.Stdin.Close()
+	return &Server{p, strings.Fields(p.Stderr.Await(t, "listening on "))[0]}
 }
 
 // Get fetches a page on a new connection from dialer, and says which path that took.

@@ -4,16 +4,13 @@ package guest
 
 import (
 	"fmt"
-	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/guest/remote"
 )
-
-const roleVariable = "VERBLINE_TEST_ROLE"
 
 // A Command is something that a Host can start. Its methods return changed copies.
 type Command struct {
@@ -32,27 +29,12 @@ func Script(script string) Command {
 	return Command{script, remote.Spec{Args: []string{"bash", "-e", "-o", "pipefail", "-c", script}}}
 }
 
-// Role names a part of the test that runs in a process of its own. That process
-// runs the test from its start; when it gets here, it calls body and ends, with
-// status 1 if t has failed. So a test declares its roles before it does anything else.
+// Role is [child.NewRole] for a process on either Host. A test declares its
+// roles before it does anything else.
 func Role(t *testing.T, name string, body func()) Command {
 	t.Helper()
-	if os.Getenv(roleVariable) == t.Name()+":"+name {
-		body()
-		t.SkipNow()
-	}
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	levels := strings.Split(t.Name(), "/")
-	for i, level := range levels {
-		levels[i] = "^" + regexp.QuoteMeta(level) + "$"
-	}
-	return Command{"role " + name, remote.Spec{
-		Args: []string{self, "-test.run=" + strings.Join(levels, "/")},
-		Env:  []string{roleVariable + "=" + t.Name() + ":" + name},
-	}}
+	role := child.NewRole(t, name, func([]string) { body() })
+	return Command{"role " + name, remote.Spec{Args: role.Args, Env: []string{role.Env}}}
 }
 
 // Env adds variables, each as NAME=value.

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/testkit/child"
 	"github.com/verbline/verbline/internal/testkit/guest/remote"
 )
 
@@ -34,7 +35,7 @@ type Process struct {
 // is killed if it still runs, and its output is logged if the test has failed.
 func (h *Host) Start(t testing.TB, c Command) *Process {
 	t.Helper()
-	if role := os.Getenv(roleVariable); role != "" && (h.far || strings.HasPrefix(c.name, "role ")) {
+	if role := child.CurrentRole(); role != "" && (h.far || strings.HasPrefix(c.name, "role ")) {
 		t.Fatalf("role %s may start only local programs, not %s: declare roles first in the test", role, c.name)
 	}
 	if c.spec.Dir == "" {
