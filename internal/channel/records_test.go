@@ -192,3 +192,17 @@ func FuzzRoundTrip(f *testing.F) {
 		}
 	})
 }
+
+func TestEagerLimitCutsSendButNotAReservation(t *testing.T) {
+	l, m := new(tape), new(Messages)
+	m.init(stream.New(l, stream.Config{}), 100, &Config{EagerLimit: 2, MaxFragSize: 50})
+	errSend := m.Send(t.Context(), []byte("abc"))
+	room, loan, err := m.Reserve(t.Context(), 3)
+	if err := errors.Join(errSend, err, m.Commit(t.Context(), loan, room, copy(room, "def"))); err != nil {
+		t.Fatal(err)
+	}
+	want := unhex(t, "0203000000000000 0303000000000000 616263  0103000000000000 646566")
+	if got := bytes.Join(l.commits, nil); !bytes.Equal(got, want) {
+		t.Errorf("got  %x\nwant %x", got, want)
+	}
+}

@@ -12,6 +12,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/remote"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 const socketName = "verbline-channel"
@@ -33,7 +34,7 @@ func connectSockets(conn io.ReadWriter, l link.FileCarrier, maker bool) (carrier
 		return nil, fmt.Errorf("cannot use the channel's socket: %w", err)
 	}
 	if socket, ok := socket.(*net.UnixConn); ok && socket.LocalAddr().Network() == "unix" {
-		return &socketCarrier{UnixConn: socket, control: make([]byte, unix.CmsgSpace(2*4))}, nil
+		return &socketCarrier{UnixConn: socket}, nil
 	}
 	_ = socket.Close()
 	return nil, protocolError("its file is not a Unix stream socket")
@@ -69,39 +70,23 @@ var errNoFiles = errors.New("the region's descriptors did not arrive; this proce
 // region's files, so that the holder can map them.
 type socketCarrier struct {
 	*net.UnixConn
-	offered region.Files // go with the next Write
-	control []byte
+	offered region.Files   // go with the next Write
 	arrived []region.Files // one for each offer; empty if the kernel dropped them
 }
 
 func (s *socketCarrier) Read(p []byte) (int, error) {
-	n, controlSize, flags, _, err := s.ReadMsgUnix(p, s.control)
-	if err != nil {
-		return 0, err
+	n, fds, err := sys.Receive(s.UnixConn, p, 2)
+	switch {
+	case len(fds) == 2:
+		s.arrived = append(s.arrived, region.Files{Data: os.NewFile(uintptr(fds[0]), "region"), Flag: os.NewFile(uintptr(fds[1]), "flag")})
+	case len(fds) > 0, errors.Is(err, sys.ErrFDsDropped):
+		sys.CloseFDs(fds)
+		s.arrived, err = append(s.arrived, region.Files{}), nil
 	}
-	if controlSize > 0 || flags&unix.MSG_CTRUNC != 0 {
-		s.arrived = append(s.arrived, parseFiles(s.control[:controlSize]))
-		if len(s.arrived) > remote.Depth {
-			return 0, protocolError("it sends files that nobody asked for")
-		}
+	if len(s.arrived) > remote.Depth {
+		return 0, protocolError("it sends files that nobody asked for")
 	}
-	return n, nil
-}
-
-func parseFiles(control []byte) region.Files {
-	var fds []int
-	messages, _ := unix.ParseSocketControlMessage(control)
-	for i := range messages {
-		rights, _ := unix.ParseUnixRights(&messages[i])
-		fds = append(fds, rights...)
-	}
-	if len(fds) == 2 {
-		return region.Files{Data: os.NewFile(uintptr(fds[0]), "region"), Flag: os.NewFile(uintptr(fds[1]), "flag")}
-	}
-	for _, fd := range fds {
-		_ = unix.Close(fd)
-	}
-	return region.Files{}
+	return n, err
 }
 
 func (s *socketCarrier) offer(grant *region.Grant) (o offer, _ error) {
@@ -149,12 +134,10 @@ func (s *socketCarrier) Write(p []byte) (int, error) {
 	}
 	s.offered = region.Files{}
 	defer files.Close()
-	n, _, err := s.WriteMsgUnix(p, unix.UnixRights(int(files.Data.Fd()), int(files.Flag.Fd())), nil)
-	if err != nil || n == len(p) {
-		return n, err
+	if err := sys.Send(s.UnixConn, p, int(files.Data.Fd()), int(files.Flag.Fd())); err != nil {
+		return 0, err
 	}
-	rest, err := s.UnixConn.Write(p[n:])
-	return n + rest, err
+	return len(p), nil
 }
 
 // Close shuts the socket down first. A peer that kept a copy of it could have
