@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/shm"
 )
@@ -200,7 +201,7 @@ func (a *attempt) dialFabric(ctx context.Context, from, to netip.AddrPort, wait 
 			from, to = netip.AddrPort{}, mapped // the local address is on the other network
 		}
 	}
-	return a.node.fabric.engine.Dial(ctx, from, to, a.tenant, wait)
+	return a.node.fabric.engine.Dial(ctx, native.Protocol{}, from, to, a.tenant, wait)
 }
 
 func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, address string, wait time.Duration) (*Conn, error) {

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/quota"
 )
@@ -181,7 +183,7 @@ func (l *listener) listenFast(at shm.Address, barred error) {
 		case at.Unix != "":
 			f.barred = errNoUnixFabric
 		default:
-			f.Listener = l.node.fabric.engine.Listen(at.TCP, at.V6Only, l.tenant)
+			f.Listener = l.node.fabric.engine.Listen([]rdma.Protocol{native.Protocol{}}, at.TCP, at.V6Only, l.tenant)
 		}
 	}
 }

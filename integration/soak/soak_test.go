@@ -21,6 +21,7 @@ import (
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/bench"
 	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/simnet"
@@ -276,12 +277,12 @@ func lossyFabric(t *testing.T) func() error {
 		})
 		t.Cleanup(engines[i].Close)
 	}
-	l := engines[1].Listen(netip.AddrPortFrom(host, 7), false, nil)
+	l := engines[1].Listen([]rdma.Protocol{native.Protocol{}}, netip.AddrPortFrom(host, 7), false, nil)
 	t.Cleanup(l.Close)
 	return func() error {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
 		defer cancel()
-		dialed, _, err := engines[0].Dial(ctx, netip.AddrPort{}, l.Addr(), nil, 0)
+		dialed, _, err := engines[0].Dial(ctx, native.Protocol{}, netip.AddrPort{}, l.Addr(), nil, 0)
 		if err != nil {
 			return err
 		}

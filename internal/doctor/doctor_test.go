@@ -20,7 +20,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/cgroup"
-	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -184,7 +184,7 @@ func TestPorts(t *testing.T) {
 }
 
 func TestMemlock(t *testing.T) {
-	for limit, level := range map[int64]Level{0: Problem, rdma.IdlePinned - 1: Problem, 64 << 10: Warning, 8 << 20: OK} {
+	for limit, level := range map[int64]Level{0: Problem, native.IdlePinned - 1: Problem, 64 << 10: Warning, 8 << 20: OK} {
 		c := checkMemlock(limit, true)
 		if c.Level != level || strings.Contains(c.Detail, "LimitMEMLOCK") == (level == OK) {
 			t.Errorf("a limit of %d: %+v", limit, c)

@@ -7,7 +7,7 @@ import (
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/cgroup"
-	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/quota"
 )
@@ -35,7 +35,7 @@ func checkMemlock(limit int64, limited bool) Check {
 		return check("memlock", OK, "this process may pin any amount of memory")
 	}
 	page := int64(os.Getpagesize()) // the unit of pinning; the device takes one
-	conns := max(limit-page, 0) / ((rdma.IdlePinned + page - 1) / page * page)
+	conns := max(limit-page, 0) / ((native.IdlePinned + page - 1) / page * page)
 	c := check("memlock", levelFor(conns), "the limit of %s has room for %d idle connections, and busy ones need more", units.Bytes(limit), conns)
 	if c.Level != OK {
 		c.Detail += "; raise it with ulimit -l, LimitMEMLOCK=infinity (systemd) or --ulimit memlock=-1 (Docker)"

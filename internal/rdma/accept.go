@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"errors"
 	"maps"
 	"slices"
 
@@ -12,9 +13,9 @@ import (
 // requested takes a request from the watcher, and leaves set-up to a goroutine.
 func (l *Listener) requested(event verbs.CMEvent) {
 	e := l.engine
-	peer, err := parseGreeting(event.Params.Private)
+	protocol, err := l.protocolFor(event.Params.Private)
 	if err != nil {
-		l.refuse(event.ID, refusedGreeting, &report.Unavailable{Reason: report.Incompatible, Err: err})
+		l.refuse(event.ID, protocol, &report.Unavailable{Reason: report.Incompatible, Err: err})
 		return
 	}
 	l.mu.Lock()
@@ -22,95 +23,92 @@ func (l *Listener) requested(event verbs.CMEvent) {
 	if full || l.closed || !e.begin() {
 		l.mu.Unlock()
 		if full {
-			l.refuse(event.ID, refusedBacklog,
+			l.refuse(event.ID, protocol,
 				unavailable(report.Refused, "%d connections wait for Accept, which is the most; call it sooner", e.backlog))
 		} else {
-			e.turnAway(event.ID, refusedOther)
+			e.reject(event.ID, protocol.Refusal(report.Failed))
 		}
 		return
 	}
-	c := e.newConn(l.tenant)
-	c.listener, c.id, c.retries = l, event.ID, event.Params.RetryCount
+	ep := e.newEndpoint(protocol, l.tenant, l)
+	ep.id, ep.retries = event.ID, event.Params.RetryCount
 	if l.pending == nil {
-		l.pending = map[*conn]struct{}{}
+		l.pending = map[*Endpoint]struct{}{}
 	}
-	l.pending[c] = struct{}{}
+	l.pending[ep] = struct{}{}
 	l.mu.Unlock()
 
-	e.own(c.id, c.handleCMEvent)
-	go e.control(func() {
-		defer c.chores.Done()
-		if err := c.accept(event.Params, peer); err != nil {
+	e.own(ep.id, ep.handleCMEvent)
+	go e.throttled(func() {
+		defer ep.tasks.Done()
+		if err := ep.accept(event.Params); err != nil {
 			why := classify(err)
-			c.fail(setupFault(why))
-			_ = c.id.Reject(refusalFor(why.Reason).encode()) // fails if the dialer has given up
+			ep.fail(setupFault(why))
+			_ = ep.id.Reject(protocol.Refusal(why.Reason)) // fails if the dialer has given up
 		}
 	})
 }
 
-func (c *conn) accept(theirs verbs.ConnParams, peer greeting) error {
-	if err := c.locate(); err != nil {
+// protocolFor picks the protocol that a request's private data belongs to. If
+// there is none, the first one words the refusal.
+func (l *Listener) protocolFor(private []byte) (Protocol, error) {
+	for _, protocol := range l.protocols {
+		if err := protocol.CheckRequest(private); !errors.Is(err, ErrOtherProtocol) {
+			return protocol, err
+		}
+	}
+	return l.protocols[0], ErrOtherProtocol
+}
+
+func (ep *Endpoint) accept(theirs verbs.ConnParams) error {
+	if err := ep.locate(); err != nil {
 		return err
 	}
 	select {
-	case <-c.stopping:
+	case <-ep.stopping:
 		return errStopped
 	default:
 	}
-	if err := c.id.SetAckTimeout(ackTimeoutCode(c.engine.config.AckTimeout)); err != nil {
+	if err := ep.id.SetAckTimeout(ackTimeoutCode(ep.engine.config.AckTimeout)); err != nil {
 		return err
 	}
-	own, err := c.build()
+	if err := ep.build(); err != nil {
+		return err
+	}
+	own := ep.params()
+	mtu, err := ep.agree(&own, theirs)
 	if err != nil {
 		return err
 	}
-	own.identity = peer.identity
-	terms := c.terms(own)
-	if err := c.agree(&terms, theirs, peer); err != nil {
+	if err := ep.activate(own, mtu); err != nil {
 		return err
 	}
-	if err := c.activate(terms, own.mtu); err != nil {
+	own.Private = ep.greeting()
+	if err := ep.id.Accept(own); err != nil {
 		return err
 	}
-	if err := c.id.Accept(terms); err != nil {
-		return err
-	}
-	// A dialer that never commits now falls to the peer timeout.
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.connected = true
+	// A dialer that never commits is now dropped after the peer timeout.
+	ep.Lock()
+	defer ep.Unlock()
+	ep.connected = true
 	return nil
 }
 
-func refusalFor(reason report.Reason) refusal {
-	switch reason {
-	case report.Incompatible:
-		return refusedGreeting
-	case report.Quota:
-		return refusedQuota
-	case report.Memlock:
-		return refusedMemlock
-	case report.Resources:
-		return refusedResources
-	}
-	return refusedOther
-}
-
-func (l *Listener) refuse(id verbs.ID, why refusal, err error) {
+func (l *Listener) refuse(id verbs.ID, protocol Protocol, err *report.Unavailable) {
 	event := report.Event{Kind: report.EventRefused, Err: err}
 	if route, err := id.Route(); err == nil {
 		event.Device, event.Port, event.Addr = route.Device, route.Port, unmap(route.Remote).String()
 	}
-	l.engine.report(event)
-	l.engine.turnAway(id, why)
+	l.engine.emit(event)
+	l.engine.reject(id, protocol.Refusal(err.Reason))
 }
 
-// turnAway rejects a request that has no connection. Only in a flood, or while
+// reject turns away a request that has no endpoint. Only in a flood, or while
 // the engine closes, does the watcher do that itself: an ID without a queue
 // pair or unacknowledged events closes without waiting.
-func (e *Engine) turnAway(id verbs.ID, why refusal) {
+func (e *Engine) reject(id verbs.ID, private []byte) {
 	reject := func() {
-		_ = id.Reject(why.encode()) // closing rejects too, only without the cause
+		_ = id.Reject(private) // closing rejects too, only without the cause
 		e.closeID(id)
 		e.rejecting.Add(-1)
 	}
@@ -124,21 +122,23 @@ func (e *Engine) turnAway(id verbs.ID, why refusal) {
 	}()
 }
 
-// surface queues a connection whose dialer has committed, and reports whether
-// the listener took it.
-func (l *Listener) surface(c *conn) bool {
+// handOver queues a listener's endpoint for Accept, now that its dialer has
+// committed. The caller holds the endpoint's lock.
+func (ep *Endpoint) handOver() {
+	l := ep.listener
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	ep.established, ep.owned = true, !l.closed
 	if l.closed {
-		return false
+		ep.failLocked(faultClosed)
+		return
 	}
-	delete(l.pending, c)
-	l.ready = append(l.ready, link.Accepted{Link: c, Addrs: c.addrs()})
+	delete(l.pending, ep)
+	l.ready = append(l.ready, ep)
 	if !l.feeding {
 		l.feeding = true
 		l.feeder.Go(l.feed)
 	}
-	return true
 }
 
 // feed hands over what is ready. A buffered channel would do, but would cost
@@ -150,9 +150,9 @@ func (l *Listener) feed() {
 		next := l.ready[0]
 		l.mu.Unlock()
 		select {
-		case l.accepted <- next:
+		case l.accepted <- link.Accepted{Link: next.session, Addrs: next.addrs()}:
 			l.mu.Lock()
-			l.ready[0] = link.Accepted{}
+			l.ready[0] = nil
 			l.ready = l.ready[1:]
 		case <-l.closing:
 			l.mu.Lock()
@@ -161,30 +161,27 @@ func (l *Listener) feed() {
 	l.feeding = false
 }
 
-// abandon forgets a connection that ended before it was surfaced.
-func (l *Listener) abandon(c *conn, orderly bool) {
+// abandon forgets a connection that ended before it was queued for Accept.
+func (l *Listener) abandon(ep *Endpoint, orderly bool) {
 	l.mu.Lock()
-	delete(l.pending, c)
+	delete(l.pending, ep)
 	l.mu.Unlock()
 	if !orderly {
-		l.engine.report(c.event(report.EventRefused, classify(c.err)))
+		l.engine.emit(ep.event(report.EventRefused, classify(ep.err)))
 	}
 }
 
 // resetUntaken ends the connections of a closed listener that nobody has taken.
 func (l *Listener) resetUntaken() {
 	l.mu.Lock()
-	conns := slices.Collect(maps.Keys(l.pending))
-	for _, accepted := range l.ready {
-		conns = append(conns, accepted.Link.(*conn))
-	}
+	endpoints := slices.AppendSeq(l.ready, maps.Keys(l.pending))
 	l.ready = nil
 	l.mu.Unlock()
-	for _, c := range conns {
-		c.fail(faultClosed)
+	for _, ep := range endpoints {
+		ep.fail(faultClosed)
 	}
-	for _, c := range conns {
-		<-c.done
-		c.Free()
+	for _, ep := range endpoints {
+		<-ep.done
+		ep.Free()
 	}
 }

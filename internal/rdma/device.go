@@ -19,52 +19,75 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// beaconSink is where keepalives land in the beacon, whose first byte peers read.
-const beaconSink = 64
+const (
+	// MinDepth is the least depth of a device's queues.
+	MinDepth = 4
+	// beaconSink is where keepalives land in the beacon, whose first byte peers read.
+	beaconSink = 64
+)
 
 var resources = []quota.Resource{
 	quota.HCAHandle, quota.HCAObject, quota.PD, quota.CQ, quota.QP, quota.MR, quota.PinnedBytes, quota.Conn,
 }
 
-// A device is one opening of an adapter, from first use until it goes away or
+// A Device is one opening of an adapter, from first use until it goes away or
 // the engine closes.
-type device struct {
+type Device struct {
 	engine *Engine
-	name   string
+	Name   string
 
 	// Fixed by open.
-	info       verbs.DeviceInfo
-	limits     verbs.Limits
-	maxMessage int
-	sentinel   verbs.ID // bound to the device only to hear of its removal
-	handle     verbs.Device
-	watched    *watch.Entry
-	pd         verbs.PD
-	cqs        *cqpool.Pool
-	beacon     *area
-	charges    [2]*quota.Charge
+	info     verbs.DeviceInfo
+	Limits   verbs.Limits
+	sentinel verbs.ID // bound to the device only to hear of its removal
+	handle   verbs.Device
+	watched  *watch.Entry
+	pd       verbs.PD
+	cqs      *cqpool.Pool
+	beacon   *Memory
+	charges  [2]*quota.Charge
 
 	inline atomic.Int32 // the size to ask for; it steps down when refused
 	pinned atomic.Int64
 	users  sync.WaitGroup // none is added once gone is set
 	freed  chan struct{}
 
-	news   atomic.Uint64 // counts asynchronous events
+	events atomic.Uint64 // counts asynchronous events
 	portMu sync.Mutex
 	ports  map[uint8]portState
 
 	// Guarded by Engine.mu.
 	gone          *fault
-	conns         map[*conn]uint32 // with the number of the queue pair
-	registrations map[*registration]struct{}
+	endpoints     map[*Endpoint]uint32 // with the number of the queue pair
+	registrations map[*Memory]struct{}
 	past          counts // of the connections that have left
 }
 
-func (d *device) iwarp() bool { return d.info.Transport == verbs.IWARP }
+// IWARP reports whether the device speaks iWARP, where a send completes once it
+// has left, and not once the peer has acknowledged it.
+func (d *Device) IWARP() bool { return d.info.Transport == verbs.IWARP }
+
+// MaxMessage returns the most bytes that one work request may move.
+func (d *Device) MaxMessage() int { return int(min(max(d.Limits.MaxMessage, 1<<10), 1<<30)) }
+
+// Beacon returns a byte that peers may READ as a keepalive, and the buffer into
+// which this side READs theirs.
+func (d *Device) Beacon() (link.Key, verbs.Buffer) {
+	return d.beacon.Key(), d.beacon.Buffer(beaconSink, 1)
+}
+
+// ReadSink returns the rights that the destination of a READ needs. On iWARP the
+// answer arrives as a remote write.
+func (d *Device) ReadSink() verbs.Access {
+	if d.IWARP() {
+		return verbs.LocalWrite | verbs.RemoteWrite
+	}
+	return verbs.LocalWrite
+}
 
 // acquire returns the device, open and held. at is one of its addresses, if
 // one is known.
-func (e *Engine) acquire(name string, at netip.Addr) (*device, error) {
+func (e *Engine) acquire(name string, at netip.Addr) (*Device, error) {
 	e.opening.Lock()
 	defer e.opening.Unlock()
 	e.mu.Lock()
@@ -76,13 +99,13 @@ func (e *Engine) acquire(name string, at netip.Addr) (*device, error) {
 	if !e.begin() {
 		return nil, errEngineClosed
 	}
-	d = &device{
+	d = &Device{
 		engine:        e,
-		name:          name,
+		Name:          name,
 		freed:         make(chan struct{}),
 		ports:         map[uint8]portState{},
-		conns:         map[*conn]uint32{},
-		registrations: map[*registration]struct{}{},
+		endpoints:     map[*Endpoint]uint32{},
+		registrations: map[*Memory]struct{}{},
 	}
 	d.inline.Store(wantInline)
 	d.users.Add(1)
@@ -96,48 +119,47 @@ func (e *Engine) acquire(name string, at netip.Addr) (*device, error) {
 		<-d.freed
 		return nil, err
 	}
-	e.report(report.Event{Kind: report.EventDeviceUp, Device: name})
+	e.emit(report.Event{Kind: report.EventDeviceUp, Device: name})
 	return d, nil
 }
 
-func (d *device) open(at netip.Addr) (err error) {
+func (d *Device) open(at netip.Addr) (err error) {
 	e := d.engine
 	node := e.config.Quota
-	if d.info, err = e.lookUp(d.name); err != nil {
+	if d.info, err = e.lookUp(d.Name); err != nil {
 		return err
 	}
-	if err := node.Register(d.name, resources...); err != nil {
+	if err := node.Register(d.Name, resources...); err != nil {
 		return err
 	}
-	if d.charges[0], err = node.Charge(d.name, quota.HCAHandle, 1); err != nil {
+	if d.charges[0], err = node.Charge(d.Name, quota.HCAHandle, 1); err != nil {
 		return err
 	}
 	// The kernel does not let a device go while it is open, and Soft-RoCE tells
 	// only bound IDs that it is going.
 	if at.IsValid() {
-		if err := d.postSentinel(at); err != nil && !d.info.UserSpace {
-			return fmt.Errorf("bind to %s at %v: %w", d.name, at, err)
+		if err := d.bindSentinel(at); err != nil && !d.info.UserSpace {
+			return fmt.Errorf("bind to %s at %v: %w", d.Name, at, err)
 		}
 	}
-	handle, err := e.config.Driver.Open(d.name)
+	handle, err := e.config.Driver.Open(d.Name)
 	if err != nil {
 		return d.explain(err, quota.HCAHandle, 0)
 	}
-	d.handle, d.limits = handle, handle.Limits()
-	d.maxMessage = int(min(max(d.limits.MaxMessage, frameSize), maxWindow))
-	if l := d.limits; l.MaxQPRequests < minDepth || l.InitiatorDepth < 1 || l.ResponderResources < 1 {
-		return unavailable(report.Unsupported, "%s lacks RDMA READ, or queues of %d requests", d.name, minDepth)
+	d.handle, d.Limits = handle, handle.Limits()
+	if l := d.Limits; l.MaxQPRequests < MinDepth || l.InitiatorDepth < 1 || l.ResponderResources < 1 {
+		return unavailable(report.Unsupported, "%s lacks RDMA READ, or queues of %d requests", d.Name, MinDepth)
 	}
-	if d.charges[1], err = node.Charge(d.name, quota.PD, 1); err != nil {
+	if d.charges[1], err = node.Charge(d.Name, quota.PD, 1); err != nil {
 		return err
 	}
 	pd, err := handle.AllocPD()
 	if err != nil {
-		return fmt.Errorf("allocate a protection domain on %s: %w", d.name, d.explain(err, quota.PD, 0))
+		return fmt.Errorf("allocate a protection domain on %s: %w", d.Name, d.explain(err, quota.PD, 0))
 	}
 	d.pd = pd
 	page := os.Getpagesize()
-	if d.beacon, err = d.newArea(node, page, page, d.access(link.Sink|link.PeerRead)); err != nil {
+	if d.beacon, err = d.newMemory(node, page, page, d.ReadSink()|verbs.RemoteRead); err != nil {
 		return err
 	}
 	d.cqs = cqpool.New(handle, cqpool.Config{Size: e.config.CQSize, Quota: node})
@@ -145,7 +167,7 @@ func (d *device) open(at netip.Addr) (err error) {
 	return err
 }
 
-func (d *device) postSentinel(at netip.Addr) (err error) {
+func (d *Device) bindSentinel(at netip.Addr) (err error) {
 	d.sentinel, err = d.engine.createID(func(event verbs.CMEvent) {
 		if event.Type == verbs.DeviceRemoval {
 			d.lose(faultRemoved)
@@ -157,7 +179,7 @@ func (d *device) postSentinel(at netip.Addr) (err error) {
 	return d.sentinel.Bind(netip.AddrPortFrom(at, 0), false)
 }
 
-func (d *device) publish() error {
+func (d *Device) publish() error {
 	e := d.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -167,26 +189,26 @@ func (d *device) publish() error {
 	case d.gone != nil:
 		return d.goneError()
 	}
-	e.devices[d.name] = d
+	e.devices[d.Name] = d
 	return nil
 }
 
-func (d *device) goneError() error {
-	return unavailable(report.NoDevice, "%s has just gone: %w", d.name, syscall.ENODEV)
+func (d *Device) goneError() error {
+	return unavailable(report.NoDevice, "%s has just gone: %w", d.Name, syscall.ENODEV)
 }
 
 // port returns the state of a port. Asking is slow, so the answer for an active
 // one serves until the device's next event, or for portLife.
-func (d *device) port(number uint8) (verbs.Port, error) {
+func (d *Device) port(number uint8) (verbs.Port, error) {
 	d.portMu.Lock()
 	defer d.portMu.Unlock()
-	news := d.news.Load()
-	if last := d.ports[number]; last.Active && last.news == news && time.Since(last.read) < portLife {
+	events := d.events.Load()
+	if last := d.ports[number]; last.Active && last.events == events && time.Since(last.read) < portLife {
 		return last.Port, nil
 	}
 	port, err := d.handle.QueryPort(number)
 	if err == nil {
-		d.ports[number] = portState{port, news, time.Now()}
+		d.ports[number] = portState{port, events, time.Now()}
 	}
 	return port, err
 }
@@ -195,12 +217,12 @@ const portLife = time.Second // a change of MTU raises no event
 
 type portState struct {
 	verbs.Port
-	news uint64
-	read time.Time
+	events uint64
+	read   time.Time
 }
 
 // hold keeps the device open until users.Done, unless it is gone.
-func (d *device) hold() bool {
+func (d *Device) hold() bool {
 	d.engine.mu.Lock()
 	defer d.engine.mu.Unlock()
 	if d.gone != nil {
@@ -210,24 +232,24 @@ func (d *device) hold() bool {
 	return true
 }
 
-// enrol lists a connection, which holds the device, for ticks and events.
-func (d *device) enrol(c *conn, qp uint32) error {
+// add lists a connection, which holds the device, for ticks and events.
+func (d *Device) add(ep *Endpoint, qp uint32) error {
 	e := d.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if d.gone != nil {
 		return d.goneError()
 	}
-	d.conns[c] = qp
-	e.windClock()
+	d.endpoints[ep] = qp
+	e.startClock()
 	return nil
 }
 
 // leave ends a connection's hold.
-func (d *device) leave(c *conn) {
-	counts := c.readCounts()
+func (d *Device) leave(ep *Endpoint) {
+	counts := ep.readCounts()
 	d.engine.mu.Lock()
-	delete(d.conns, c)
+	delete(d.endpoints, ep)
 	d.past.add(counts)
 	d.engine.mu.Unlock()
 	d.users.Done()
@@ -237,7 +259,7 @@ var faultRemoved = deviceFault("the device was removed")
 
 // lose fails the device's connections, and has it freed once they have let go.
 // It does not block. The next use of the name opens the device afresh.
-func (d *device) lose(why *fault) {
+func (d *Device) lose(why *fault) {
 	e := d.engine
 	e.mu.Lock()
 	if d.gone != nil {
@@ -245,26 +267,26 @@ func (d *device) lose(why *fault) {
 		return
 	}
 	d.gone = why
-	listed := e.devices[d.name] == d
+	listed := e.devices[d.Name] == d
 	if listed {
-		delete(e.devices, d.name)
-		e.census = census{}
+		delete(e.devices, d.Name)
+		e.cache = deviceCache{}
 	}
-	conns := slices.Collect(maps.Keys(d.conns))
+	endpoints := slices.Collect(maps.Keys(d.endpoints))
 	e.mu.Unlock()
 
 	if listed && why != faultClosed {
-		e.report(report.Event{Kind: report.EventDeviceDown, Device: d.name, Detail: why.what})
+		e.emit(report.Event{Kind: report.EventDeviceDown, Device: d.Name, Detail: why.what})
 	}
-	for _, c := range conns {
-		c.fail(why)
+	for _, ep := range endpoints {
+		ep.fail(why)
 	}
 	go d.free()
 }
 
 // free closes whatever open made. A dead device may refuse any of it, and
 // closing the handle then frees the rest.
-func (d *device) free() {
+func (d *Device) free() {
 	e := d.engine
 	defer e.tasks.Done()
 	defer close(d.freed)
@@ -276,7 +298,7 @@ func (d *device) free() {
 	registrations := slices.Collect(maps.Keys(d.registrations))
 	e.mu.Unlock()
 	for _, r := range registrations {
-		_ = r.Close()
+		r.unpin()
 	}
 	if d.cqs != nil {
 		_ = d.cqs.Close()

@@ -53,19 +53,17 @@ func classify(err error) *report.Unavailable {
 }
 
 // explainRejection says why the other host did not take a request.
-func explainRejection(event *verbs.CMEvent) *report.Unavailable {
+func explainRejection(protocol Protocol, event *verbs.CMEvent) *report.Unavailable {
 	if event.Type != verbs.Rejected {
 		if event.Type == verbs.Unreachable || event.Status == -int(syscall.ETIMEDOUT) {
 			return errUnanswered
 		}
 		return unavailable(report.Failed, "the handshake broke off with status %d: %w", event.Status, syscall.ECONNRESET)
 	}
-	why, err := parseRefusal(event.Params.Private)
+	if why := protocol.ExplainRefusal(event.Params.Private); why != nil {
+		return why
+	}
 	switch {
-	case err == nil && why == refusedGreeting:
-		return unavailable(report.Incompatible, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
-	case err == nil:
-		return unavailable(report.Refused, "the listener refused: %v: %w", why, syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectNoListener || event.Status == -int(syscall.ECONNREFUSED):
 		return unavailable(report.NoListener, "nobody listens there over RDMA: %w", syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectBadMTU:
@@ -86,7 +84,7 @@ var errUnanswered = unavailable(report.Timeout,
 // explainRoute says why the connection manager found no way from local, which
 // may be the zero value, to remote. err is all that it said itself.
 func (e *Engine) explainRoute(local, remote netip.Addr, err error) *report.Unavailable {
-	c := e.takeCensus(true)
+	c := e.listDevices(true)
 	if c.err != nil {
 		return c.err
 	}

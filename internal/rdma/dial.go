@@ -3,7 +3,6 @@ package rdma
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"net/netip"
 	"syscall"
 	"time"
@@ -16,19 +15,19 @@ import (
 
 const resolveTimeout = 5 * time.Second
 
-// Dial connects to remote, from local unless that is the zero value. tenant, or
-// if it is nil the Node, pays for the connection. Errors are *report.Unavailable.
+// Dial connects to remote in a protocol, from local unless that is the zero value.
+// tenant, or if it is nil the Node, pays for the connection. Errors are *report.Unavailable.
 //
-// A patience above 0 says that the caller has another path. It bounds the wait
+// A fallbackDelay above 0 says that the caller has another path. It bounds the wait
 // for the peer, and a peer or cause that failed lately fails again at once.
-func (e *Engine) Dial(ctx context.Context, local, remote netip.AddrPort, tenant *quota.Group, patience time.Duration) (link.Link, link.Addrs, error) {
+func (e *Engine) Dial(ctx context.Context, protocol Protocol, local, remote netip.AddrPort, tenant *quota.Group, fallbackDelay time.Duration) (link.Link, link.Addrs, error) {
 	local, remote = unmap(local), unmap(remote)
-	census := e.takeCensus(false)
-	if census.err != nil && patience <= 0 {
-		census = e.takeCensus(true)
+	devices := e.listDevices(false)
+	if devices.err != nil && fallbackDelay <= 0 {
+		devices = e.listDevices(true)
 	}
-	err := census.admits(remote.Addr())
-	if err == nil && patience > 0 {
+	err := devices.admits(remote.Addr())
+	if err == nil && fallbackDelay > 0 {
 		err = e.recallFailure(local.Addr(), remote)
 	}
 	if err != nil {
@@ -37,22 +36,22 @@ func (e *Engine) Dial(ctx context.Context, local, remote netip.AddrPort, tenant 
 	if !e.begin() {
 		return nil, link.Addrs{}, errEngineClosed
 	}
-	c := e.newConn(tenant)
-	c.steps = make(chan verbs.CMEvent, 1)
-	d := dialer{conn: c, ctx: ctx, local: local, remote: remote, patience: patience}
+	ep := e.newEndpoint(protocol, tenant, nil)
+	ep.steps = make(chan verbs.CMEvent, 1)
+	d := dialer{Endpoint: ep, protocol: protocol, ctx: ctx, local: local, remote: remote, fallbackDelay: fallbackDelay}
 	began := time.Now()
 	failure := d.run()
 	if failure == nil {
-		c.chores.Done()
+		ep.tasks.Done()
 		e.rememberAnswer(local.Addr(), remote)
-		return c, c.addrs(), nil
+		return ep.session, ep.addrs(), nil
 	}
-	e.control(func() { err = d.explain(failure) })
-	c.unanswered = d.connecting && c.device.iwarp() && (ctx.Err() != nil || errors.Is(failure, errUnanswered))
-	c.fail(setupFault(err))
-	c.chores.Done()
-	if !c.unanswered {
-		<-c.done
+	e.throttled(func() { err = d.explain(failure) })
+	ep.unanswered = d.connecting && ep.device.IWARP() && (ctx.Err() != nil || errors.Is(failure, errUnanswered))
+	ep.fail(setupFault(err))
+	ep.tasks.Done()
+	if !ep.unanswered {
+		<-ep.done
 	}
 	if ctx.Err() == nil {
 		e.rememberFailure(local.Addr(), remote, err, began)
@@ -62,10 +61,11 @@ func (e *Engine) Dial(ctx context.Context, local, remote netip.AddrPort, tenant 
 
 // A dialer takes a connection through the dialing side's steps.
 type dialer struct {
-	*conn
+	*Endpoint
+	protocol              Protocol
 	ctx                   context.Context
 	local, remote         netip.AddrPort
-	patience              time.Duration
+	fallbackDelay         time.Duration
 	resolving, connecting bool // the steps that await an answer
 }
 
@@ -84,25 +84,23 @@ func (d *dialer) run() error {
 	}
 	d.resolving = false
 
-	var own greeting
-	var terms verbs.ConnParams
-	answer, err := d.step(func() (err error) {
+	var own verbs.ConnParams
+	answer, err := d.step(func() error {
 		if err := d.locate(); err != nil {
 			return err
 		}
-		if own, err = d.build(); err != nil {
+		if err := d.build(); err != nil {
 			return err
 		}
-		own.identity = rand.Uint64()
-		terms = d.terms(own)
-		d.connecting = true
-		return d.id.Connect(terms)
+		own = d.params()
+		own.Private, d.connecting = d.greeting(), true
+		return d.id.Connect(own)
 	})
 	if err != nil {
 		return err
 	}
 	d.connecting = false
-	d.engine.control(func() { err = d.establish(own, terms, answer) })
+	d.engine.throttled(func() { err = d.establish(own, answer) })
 	if err != nil {
 		return err
 	}
@@ -125,9 +123,9 @@ func (d *dialer) resolveAddr() (err error) {
 }
 
 // step makes a request and waits for the event that answers it. Only that wait
-// uses up patience: a queue of dials here says nothing about the peer.
+// uses up the fallback delay: a queue of dials here says nothing about the peer.
 func (d *dialer) step(request func() error) (event verbs.CMEvent, err error) {
-	d.engine.control(func() {
+	d.engine.throttled(func() {
 		if err = d.ctx.Err(); err == nil {
 			err = request()
 		}
@@ -136,11 +134,11 @@ func (d *dialer) step(request func() error) (event verbs.CMEvent, err error) {
 		return event, err
 	}
 	var expired <-chan time.Time
-	if d.patience > 0 {
-		start, timer := time.Now(), time.NewTimer(d.patience)
+	if d.fallbackDelay > 0 {
+		start, timer := time.Now(), time.NewTimer(d.fallbackDelay)
 		defer func() {
 			timer.Stop()
-			d.patience = max(d.patience-time.Since(start), 1)
+			d.fallbackDelay = max(d.fallbackDelay-time.Since(start), 1)
 		}()
 		expired = timer.C
 	}
@@ -158,16 +156,9 @@ func (d *dialer) step(request func() error) (event verbs.CMEvent, err error) {
 	}
 }
 
-func (d *dialer) establish(own greeting, terms verbs.ConnParams, answer verbs.CMEvent) error {
-	peer, err := parseGreeting(answer.Params.Private)
+func (d *dialer) establish(own verbs.ConnParams, answer verbs.CMEvent) error {
+	mtu, err := d.agree(&own, answer.Params)
 	if err != nil {
-		return &report.Unavailable{Reason: report.Incompatible, Err: err}
-	}
-	if peer.version > own.version || peer.features&^own.features != 0 || peer.identity != own.identity {
-		return unavailable(report.Incompatible, "the listener answered with terms that were not offered (version %d, features %#x)",
-			peer.version, peer.features)
-	}
-	if err := d.agree(&terms, answer.Params, peer); err != nil {
 		return err
 	}
 	if answer.Type == verbs.Established {
@@ -176,18 +167,18 @@ func (d *dialer) establish(own greeting, terms verbs.ConnParams, answer verbs.CM
 	if err := d.modify(verbs.StateInit, nil); err != nil {
 		return err
 	}
-	if err := d.activate(terms, own.mtu); err != nil {
+	if err := d.activate(own, mtu); err != nil {
 		return err
 	}
 	return d.id.Establish()
 }
 
-// commit sends the first frame, on which the listener hands over its end.
+// commit lets the session send its first message, on which the listener hands over its end.
 func (d *dialer) commit() error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.connected, d.speaking, d.tx.greet = true, true, true
-	d.transmit()
+	d.Lock()
+	defer d.Unlock()
+	d.connected, d.established = true, true
+	d.session.Progress()
 	if d.fault != nil {
 		return errStopped
 	}
@@ -196,9 +187,9 @@ func (d *dialer) commit() error {
 }
 
 func (d *dialer) explain(err error) *report.Unavailable {
-	d.mu.Lock()
+	d.Lock()
 	f := d.fault
-	d.mu.Unlock()
+	d.Unlock()
 	switch {
 	case d.ctx.Err() != nil:
 		return &report.Unavailable{Reason: report.Timeout, Err: d.ctx.Err()}
@@ -213,7 +204,7 @@ func (d *dialer) explain(err error) *report.Unavailable {
 	case f.event != nil && d.resolving:
 		return d.engine.explainRoute(d.local.Addr(), d.remote.Addr(), syscall.Errno(-f.event.Status))
 	case f.event != nil:
-		return explainRejection(f.event)
+		return explainRejection(d.protocol, f.event)
 	case errors.Is(f.match, syscall.ENETDOWN):
 		return unavailable(report.NoDevice, "%s: %w", f.what, f.match)
 	}

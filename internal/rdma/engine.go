@@ -1,12 +1,10 @@
-// Package rdma is the RDMA path: reliable connections over any verbs driver.
+// Package rdma makes reliable connections over any verbs driver. It has the
+// devices, the connection manager and the Endpoint, which is a queue pair's
+// lifecycle. What travels on a queue pair is up to a Protocol, such as package
+// native. docs/rdma.md describes the engine.
 //
-// Every frame is a SEND into one of a few small receive buffers, which are
-// posted again at once. Small data travels in frames. Bulk is written to a
-// window in the receiver's memory, which grows under load and goes back when
-// idle. docs/rdma.md describes the engine, and docs/wire/rdma.md the protocol.
-//
-// Locks are taken in the order: a completion queue's, conn.mu, Listener.mu,
-// Engine.mu.
+// Locks are taken in this order: a completion queue's, an Endpoint's,
+// Listener.mu, Engine.mu.
 package rdma
 
 import (
@@ -24,9 +22,9 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// controlCalls is how many goroutines may be in the driver's slow calls. Each
+// maxSlowCalls is how many goroutines may be in the driver's slow calls. Each
 // holds a thread there.
-const controlCalls = 4
+const maxSlowCalls = 4
 
 var errEngineClosed = unavailable(report.Failed, "the node is closed: %w", net.ErrClosed)
 
@@ -48,28 +46,28 @@ type Config struct {
 
 // An Engine makes connections on the devices of one driver.
 type Engine struct {
-	config     Config
-	backlog    int
-	watcher    watch.Watcher
-	clock      clock
-	controlled chan struct{}  // holds a token for each slow call under way
-	tasks      sync.WaitGroup // connections, devices and other goroutines; see begin
-	closing    chan struct{}
-	tags       atomic.Uint64
-	rejecting  atomic.Int32 // goroutines of turnAway
-	scanning   atomic.Bool
+	config    Config
+	backlog   int
+	watcher   watch.Watcher
+	clock     clock
+	slowCalls chan struct{}  // holds a token for each slow call under way
+	tasks     sync.WaitGroup // connections, devices and other goroutines; see begin
+	closing   chan struct{}
+	tags      atomic.Uint64
+	rejecting atomic.Int32 // goroutines of reject
+	scanning  atomic.Bool
 
 	opening  sync.Mutex    // held while opening a device
-	counting sync.Mutex    // held while taking a census
-	censuses atomic.Uint64 // how many have begun
+	listing  sync.Mutex    // held while listing the devices
+	listings atomic.Uint64 // how many listings have begun
 
 	cmMu sync.Mutex
 	cm   verbs.CM
 
 	mu       sync.Mutex
-	devices  map[string]*device
+	devices  map[string]*Device
 	owners   map[verbs.ID]func(verbs.CMEvent)
-	census   census
+	cache    deviceCache
 	history  history
 	watching bool
 	closed   bool
@@ -78,12 +76,12 @@ type Engine struct {
 // New returns an engine. It starts and opens nothing.
 func New(config Config) *Engine {
 	e := &Engine{
-		config:     config,
-		backlog:    backlog,
-		controlled: make(chan struct{}, controlCalls),
-		closing:    make(chan struct{}),
-		devices:    map[string]*device{},
-		owners:     map[verbs.ID]func(verbs.CMEvent){},
+		config:    config,
+		backlog:   backlog,
+		slowCalls: make(chan struct{}, maxSlowCalls),
+		closing:   make(chan struct{}),
+		devices:   map[string]*Device{},
+		owners:    map[verbs.ID]func(verbs.CMEvent){},
 	}
 	e.clock.init(config.PeerTimeout)
 	return e
@@ -129,15 +127,15 @@ func (e *Engine) begin() bool {
 	return !e.closed
 }
 
-// control runs work, which makes slow calls of the driver and waits for nothing
-// else, when its turn comes.
-func (e *Engine) control(work func()) {
-	e.controlled <- struct{}{}
-	defer func() { <-e.controlled }()
+// throttled runs work once fewer than maxSlowCalls others are running. work makes
+// slow calls of the driver, and waits for nothing else.
+func (e *Engine) throttled(work func()) {
+	e.slowCalls <- struct{}{}
+	defer func() { <-e.slowCalls }()
 	work()
 }
 
-func (e *Engine) report(event report.Event) {
+func (e *Engine) emit(event report.Event) {
 	if e.config.Report != nil {
 		e.config.Report(event)
 	}

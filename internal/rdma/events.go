@@ -12,65 +12,65 @@ import (
 // docs/rdma.md has the same actions as a table.
 
 // nextEvent handles one of the device's asynchronous events.
-func (d *device) nextEvent() (more bool) {
+func (d *Device) nextEvent() (more bool) {
 	event, ok, err := d.handle.NextEvent()
 	if err != nil {
 		d.lose(deviceFault("the device is gone: " + err.Error()))
 	} else if ok {
-		d.news.Add(1)
+		d.events.Add(1)
 		d.handleEvent(event)
 	}
 	return ok && err == nil
 }
 
-func (d *device) handleEvent(event verbs.AsyncEvent) {
+func (d *Device) handleEvent(event verbs.AsyncEvent) {
 	e := d.engine
-	news := report.Event{Kind: report.EventFabric, Device: d.name, Port: event.Port, Detail: event.Type.String()}
+	notice := report.Event{Kind: report.EventFabric, Device: d.Name, Port: event.Port, Detail: event.Type.String()}
 	switch event.Type {
 	case verbs.DeviceFatal:
 		d.lose(deviceFault("the device failed (DEVICE_FATAL)"))
 		return
 	case verbs.CommEstablished:
-		for _, c := range d.owners(event.QP) {
-			_ = c.id.Notify() // refused if the RTU came meanwhile
+		for _, ep := range d.owners(event.QP) {
+			_ = ep.id.Notify() // refused if the RTU came meanwhile
 		}
 		return
 	case verbs.CQError:
 		d.cqs.Fail(event.CQ, errors.New("the completion queue failed (CQ_ERR)"))
 	case verbs.QPFatal, verbs.QPRequestError, verbs.QPAccessError:
-		for _, c := range d.owners(event.QP) {
-			c.fail(asyncFault(event.Type))
+		for _, ep := range d.owners(event.QP) {
+			ep.fail(asyncFault(event.Type))
 		}
 	case verbs.PortError:
 		// Connections ride it out, on retransmission and the peer timeout.
-		news.Kind = report.EventPortDown
+		notice.Kind = report.EventPortDown
 	case verbs.PortActive:
-		news.Kind = report.EventPortUp
+		notice.Kind = report.EventPortUp
 		e.forgetFailures()
 	case verbs.GIDChange, verbs.LIDChange, verbs.PKeyChange, verbs.SMChange, verbs.ClientReregister:
 		e.forgetFailures() // the next dial resolves its route afresh
 	}
-	e.report(news)
+	e.emit(notice)
 }
 
 // owners returns the connections with a queue pair number. There are two only
 // if one is already being torn down.
-func (d *device) owners(qp uint32) (conns []*conn) {
+func (d *Device) owners(qp uint32) (found []*Endpoint) {
 	d.engine.mu.Lock()
 	defer d.engine.mu.Unlock()
-	for c, number := range d.conns {
+	for ep, number := range d.endpoints {
 		if number == qp {
-			conns = append(conns, c)
+			found = append(found, ep)
 		}
 	}
-	return conns
+	return found
 }
 
 // nextCMEvent passes one event to the owner of its ID.
 func (e *Engine) nextCMEvent(cm verbs.CM) (more bool) {
 	event, ok, err := cm.NextEvent()
 	if err != nil {
-		e.report(report.Event{Kind: report.EventFabric, Detail: "connection manager", Err: err})
+		e.emit(report.Event{Kind: report.EventFabric, Detail: "connection manager", Err: err})
 	}
 	if err != nil || !ok {
 		return false
@@ -85,50 +85,56 @@ func (e *Engine) nextCMEvent(cm verbs.CM) (more bool) {
 	if owner != nil {
 		owner(event)
 	} else if event.Type == verbs.ConnectRequest {
-		e.turnAway(event.ID, refusedOther)
+		e.reject(event.ID, nil)
 	}
 	return true
 }
 
-func (c *conn) handleCMEvent(event verbs.CMEvent) {
+func (ep *Endpoint) handleCMEvent(event verbs.CMEvent) {
 	switch event.Type {
 	case verbs.AddrResolved, verbs.RouteResolved, verbs.ConnectResponse, verbs.Established:
 		select {
-		case c.steps <- event:
-		default: // a listener's connection waits for a frame instead
+		case ep.steps <- event:
+		default: // only a dialer follows the steps
+		}
+		ep.Lock()
+		defer ep.Unlock()
+		if ep.listener != nil && !ep.needs.DialerSendsFirst && !ep.established && ep.fault == nil {
+			ep.handOver()
+			ep.session.Progress()
 		}
 	case verbs.AddrError, verbs.RouteError, verbs.ConnectError, verbs.Rejected, verbs.Disconnected:
-		c.fail(cmFault(event))
+		ep.fail(cmFault(event))
 	case verbs.Unreachable:
 		// Linux says this of a working connection too, when the peer's neighbour
 		// entry changes, as it does in a flap. Keepalives decide that case.
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if !c.speaking {
-			c.failLocked(cmFault(event))
+		ep.Lock()
+		defer ep.Unlock()
+		if !ep.established {
+			ep.failLocked(cmFault(event))
 		} else {
-			c.reportCMEvent(event.Type)
+			ep.reportCMEvent(event.Type)
 		}
 	case verbs.DeviceRemoval:
-		c.mu.Lock()
-		d := c.device
-		c.failLocked(faultRemoved)
-		c.mu.Unlock()
+		ep.Lock()
+		d := ep.device
+		ep.failLocked(faultRemoved)
+		ep.Unlock()
 		if d != nil {
 			d.lose(faultRemoved)
 		}
 	case verbs.TimewaitExit:
 	default:
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.reportCMEvent(event.Type)
+		ep.Lock()
+		defer ep.Unlock()
+		ep.reportCMEvent(event.Type)
 	}
 }
 
-func (c *conn) reportCMEvent(t verbs.CMType) {
-	news := c.event(report.EventFabric, nil)
-	news.Detail = cmEventName(t)
-	c.engine.report(news)
+func (ep *Endpoint) reportCMEvent(t verbs.CMType) {
+	notice := ep.event(report.EventFabric, nil)
+	notice.Detail = cmEventName(t)
+	ep.engine.emit(notice)
 }
 
 func (l *Listener) handleCMEvent(event verbs.CMEvent) {
@@ -140,7 +146,7 @@ func (l *Listener) handleCMEvent(event verbs.CMEvent) {
 	case verbs.AddrChange:
 		l.unbound(event.ID, unavailable(report.NoRoute, "the listener's address moved to another device; it is following"))
 	default:
-		l.engine.report(report.Event{Kind: report.EventFabric, Addr: l.Addr().String(), Detail: cmEventName(event.Type)})
+		l.engine.emit(report.Event{Kind: report.EventFabric, Addr: l.Addr().String(), Detail: cmEventName(event.Type)})
 	}
 }
 

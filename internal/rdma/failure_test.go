@@ -1,4 +1,4 @@
-package rdma
+package rdma_test
 
 import (
 	"errors"
@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/report"
+	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
@@ -18,52 +20,52 @@ import (
 )
 
 func TestLoss(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		w.network.SetFaults(simnet.Faults{Loss: 0.03})
-		a, b := w.pair()
-		transfer(t, a, b, 2<<20)
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		w.Network.SetFaults(simnet.Faults{Loss: 0.03})
+		a, b := w.Pair()
+		Transfer(t, a, b, 2<<20)
 	})
-	simulate(t, options{tune: func(c *Config) { c.RetryCount = 0 }}, func(t *testing.T, w *world) {
-		a, b := w.pair()
-		w.network.SetFaults(simnet.Faults{Loss: 0.03})
-		written := startWrite(a, pattern()[:2<<20])
-		wantError(t, read(b, pattern()[:2<<20]), nil, "retry")
-		wantError(t, written(), nil, "retry", "VERBLINE_RETRY_COUNT", "soft0 port 1", w.listener.Addr().String())
+	Simulate(t, Options{Tune: func(c *rdma.Config) { c.RetryCount = 0 }}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		w.Network.SetFaults(simnet.Faults{Loss: 0.03})
+		written := StartWrite(a, Pattern()[:2<<20])
+		WantError(t, Read(b, Pattern()[:2<<20]), nil, "retry")
+		WantError(t, written(), nil, "retry", "VERBLINE_RETRY_COUNT", "soft0 port 1", w.Listener.Addr().String())
 	})
 }
 
 func TestShortFlapLosesNothing(t *testing.T) {
-	eachProfile(t, func(t *testing.T, w *world) {
-		a, b := w.pair()
-		w.network.SetFaults(simnet.Faults{Delay: time.Millisecond})
-		written := startWrite(a, pattern()[:2<<20])
-		check(t, read(b, pattern()[:1<<20]))
-		w.server.driver.SetPort(false)
-		rest := start(func() error { return read(b, pattern()[1<<20:2<<20]) })
-		pass(2 * time.Second)
-		w.server.driver.SetPort(true)
-		check(t, errors.Join(written(), rest()))
-		if down, up := w.server.events(report.EventPortDown), w.server.events(report.EventPortUp); len(down) != 1 || len(up) != 1 {
+	EachProfile(t, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		w.Network.SetFaults(simnet.Faults{Delay: time.Millisecond})
+		written := StartWrite(a, Pattern()[:2<<20])
+		Check(t, Read(b, Pattern()[:1<<20]))
+		w.Server.Driver.SetPort(false)
+		rest := Start(func() error { return Read(b, Pattern()[1<<20:2<<20]) })
+		Pass(2 * time.Second)
+		w.Server.Driver.SetPort(true)
+		Check(t, errors.Join(written(), rest()))
+		if down, up := w.Server.Events(report.EventPortDown), w.Server.Events(report.EventPortUp); len(down) != 1 || len(up) != 1 {
 			t.Errorf("the flap is reported as %v and %v", down, up)
 		}
 	})
 }
 
 func TestPortStateIsReadAfresh(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
 		for i := range 101 {
-			w.client.driver.SetPort(i%2 == 1)
+			w.Client.Driver.SetPort(i%2 == 1)
 		}
-		pass(0)
-		_, err := w.client.tryDial(t, w.listener.Addr(), nil, time.Second)
-		wantReason(t, err, report.PortDown, "soft0 port 1 is down")
-		w.client.driver.SetPort(true)
-		pass(0)
-		_, err = w.client.tryDial(t, w.listener.Addr(), nil, time.Second)
-		check(t, err)
-		exchange(t, a, b)
-		if n := len(w.client.events(report.EventPortUp)); n != 51 {
+		Pass(0)
+		_, err := w.Client.TryDial(t, w.Listener.Addr(), nil, time.Second)
+		WantReason(t, err, report.PortDown, "soft0 port 1 is down")
+		w.Client.Driver.SetPort(true)
+		Pass(0)
+		_, err = w.Client.TryDial(t, w.Listener.Addr(), nil, time.Second)
+		Check(t, err)
+		Exchange(t, a, b)
+		if n := len(w.Client.Events(report.EventPortUp)); n != 51 {
 			t.Errorf("%d of 51 returns are reported", n)
 		}
 	})
@@ -72,22 +74,22 @@ func TestPortStateIsReadAfresh(t *testing.T) {
 func TestCutCableFailsIdleConnection(t *testing.T) {
 	for word, ackTimeout := range map[string]time.Duration{"retry count": 537 * time.Millisecond, "VERBLINE_PEER_TIMEOUT": time.Hour} {
 		for _, iwarp := range []bool{false, true} {
-			o := both(simnet.Profile{IWARP: iwarp})
-			o.tune = func(c *Config) { c.AckTimeout = ackTimeout }
-			simulate(t, o, func(t *testing.T, w *world) {
-				a, b := w.pair()
-				pass(5*peerTimeout + 300*time.Millisecond)
-				exchange(t, a, b)
-				w.network.Blackhole(w.server.addr, true)
+			o := Both(simnet.Profile{IWARP: iwarp})
+			o.Tune = func(c *rdma.Config) { c.AckTimeout = ackTimeout }
+			Simulate(t, o, func(t *testing.T, w *World) {
+				a, b := w.Pair()
+				Pass(5*PeerTimeout + 300*time.Millisecond)
+				Exchange(t, a, b)
+				w.Network.Blackhole(w.Server.Addr, true)
 				cut := time.Now()
-				for _, e := range []end{a, b} {
-					err := readError(e)
-					wantError(t, err, syscall.ETIMEDOUT, word, "soft0 port 1", e.RemoteAddr().String())
+				for _, e := range []End{a, b} {
+					err := ReadError(e)
+					WantError(t, err, syscall.ETIMEDOUT, word, "soft0 port 1", e.RemoteAddr().String())
 					if opErr, _ := errors.AsType[*net.OpError](err); !opErr.Timeout() {
 						t.Errorf("%v is not a timeout", err)
 					}
 				}
-				if took := time.Since(cut); took > peerTimeout {
+				if took := time.Since(cut); took > PeerTimeout {
 					t.Errorf("the failure took %v", took)
 				}
 			})
@@ -96,11 +98,11 @@ func TestCutCableFailsIdleConnection(t *testing.T) {
 }
 
 func TestKeepalivesAreFewAndCarryAByte(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
-		pass(time.Second)
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		Pass(time.Second)
 		requests, answers := 0, 0
-		w.network.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool {
+		w.Network.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool {
 			if !p.Opcode.IsResponse() {
 				requests++
 			} else if len(p.Payload) == 1 {
@@ -108,32 +110,32 @@ func TestKeepalivesAreFewAndCarryAByte(t *testing.T) {
 			}
 			return true
 		})
-		pass(10 * peerTimeout)
-		w.network.SetFilter(nil)
+		Pass(10 * PeerTimeout)
+		w.Network.SetFilter(nil)
 		if requests == 0 || requests > 2*3*10 || answers != requests {
 			t.Errorf("%d requests and %d answers of one byte in ten timeouts", requests, answers)
 		}
-		exchange(t, a, b)
+		Exchange(t, a, b)
 	})
 }
 
 func TestDeadPeerDoesNotDelayAnother(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
-		dead := w.addHost(simnet.Profile{})
-		dead.dial(t, w.listener.Addr())
-		doomed := accept(t, w.listener)
-		if n := w.server.stats().CQs; n != 1 {
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		dead := w.AddHost(simnet.Profile{})
+		dead.MustDial(t, w.Listener.Addr())
+		doomed := Accept(t, w.Listener)
+		if n := w.Server.DeviceStats().CQs; n != 1 {
 			t.Fatalf("the two connections are on %d queues", n)
 		}
-		w.network.Blackhole(dead.addr, true)
-		stuck, began := startWrite(doomed, pattern()), time.Now()
-		transfer(t, b, a, 2<<20)
+		w.Network.Blackhole(dead.Addr, true)
+		stuck, began := StartWrite(doomed, Pattern()), time.Now()
+		Transfer(t, b, a, 2<<20)
 		if took := time.Since(began); took > 100*time.Millisecond {
 			t.Errorf("the healthy transfer took %v", took)
 		}
-		wantError(t, stuck(), syscall.ETIMEDOUT)
-		exchange(t, a, b)
+		WantError(t, stuck(), syscall.ETIMEDOUT)
+		Exchange(t, a, b)
 	})
 }
 
@@ -143,25 +145,25 @@ func TestDeviceGoesAndReturns(t *testing.T) {
 		"fatal":   func(d *simnet.Device) { d.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal}); d.Remove() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			simulate(t, options{}, func(t *testing.T, w *world) {
-				wildcard := w.server.listenOn(t, netip.MustParseAddrPort("0.0.0.0:9000"))
+			Simulate(t, Options{}, func(t *testing.T, w *World) {
+				wildcard := w.Server.ListenOn(t, netip.MustParseAddrPort("0.0.0.0:9000"))
 				for round := 1; round <= 2; round++ {
 					loseDevice(t, w, remove)
-					wantReason(t, w.listener.Live(), report.NoDevice)
-					wantReason(t, wildcard.Live(), report.NoDevice)
-					_, err := w.server.tryDial(t, netip.AddrPortFrom(w.client.addr, 1), nil, 0)
-					wantReason(t, err, report.NoDevice)
+					WantReason(t, w.Listener.Live(), report.NoDevice)
+					WantReason(t, wildcard.Live(), report.NoDevice)
+					_, err := w.Server.TryDial(t, netip.AddrPortFrom(w.Client.Addr, 1), nil, 0)
+					WantReason(t, err, report.NoDevice)
 
-					pass(time.Minute)
-					w.server.driver.Restore()
-					w.server.driver.WithholdFlushes(false)
-					pass(lastRetry)
-					for _, l := range []*Listener{w.listener, wildcard} {
-						check(t, l.Live())
-						exchange(t, w.client.dial(t, netip.AddrPortFrom(w.server.addr, l.Addr().Port())), accept(t, l))
+					Pass(time.Minute)
+					w.Server.Driver.Restore()
+					w.Server.Driver.WithholdFlushes(false)
+					Pass(rdma.LastRetry)
+					for _, l := range []*rdma.Listener{w.Listener, wildcard} {
+						Check(t, l.Live())
+						Exchange(t, w.Client.MustDial(t, netip.AddrPortFrom(w.Server.Addr, l.Addr().Port())), Accept(t, l))
 					}
 					for _, kind := range []report.Kind{report.EventDeviceDown, report.EventListenerDown, report.EventListenerUp} {
-						if n := len(w.server.events(kind)); n != round {
+						if n := len(w.Server.Events(kind)); n != round {
 							t.Errorf("%d %s events after %d removals", n, kind, round)
 						}
 					}
@@ -173,47 +175,47 @@ func TestDeviceGoesAndReturns(t *testing.T) {
 
 // loseDevice removes the server's device under a connection that is busy, one
 // that nobody calls, one that nobody has accepted, and a registration.
-func loseDevice(t *testing.T, w *world, remove func(*simnet.Device)) {
-	a, busy := w.pair()
-	b, ignored := w.pair()
-	w.client.dial(t, w.listener.Addr())
-	grow(t, b, ignored, firstWindow)
-	write(t, b, pattern()[:5000])
-	pass(0)
-	loan, err := ignored.link.Peek()
-	check(t, err)
-	_, registration := register(t, ignored, 4096, link.PeerRead)
-	reading, writing := start(func() error { return readError(busy) }), startWrite(busy, pattern())
-	check(t, read(a, pattern()[:1<<20]))
+func loseDevice(t *testing.T, w *World, remove func(*simnet.Device)) {
+	a, busy := w.Pair()
+	b, ignored := w.Pair()
+	w.Client.MustDial(t, w.Listener.Addr())
+	grow(t, b, ignored)
+	Write(t, b, Pattern()[:5000])
+	Pass(0)
+	loan, err := ignored.Link.Peek()
+	Check(t, err)
+	_, registration := Register(t, ignored, 4096, link.PeerRead)
+	reading, writing := Start(func() error { return ReadError(busy) }), StartWrite(busy, Pattern())
+	Check(t, Read(a, Pattern()[:1<<20]))
 
-	remove(w.server.driver)
-	pass(5 * time.Second)
-	if live := w.server.driver.Live(); live != (simnet.Objects{CMs: 1, IDs: 1}) {
+	remove(w.Server.Driver)
+	Pass(5 * time.Second)
+	if live := w.Server.Driver.Live(); live != (simnet.Objects{CMs: 1, IDs: 1}) {
 		t.Errorf("beside the wildcard listener, these are left: %+v", live)
 	}
-	if n := use(w.server.quota, quota.HCAObject) + use(w.server.quota, quota.HCAHandle); n != 0 {
+	if n := Use(w.Server.Quota, quota.HCAObject) + Use(w.Server.Quota, quota.HCAHandle); n != 0 {
 		t.Errorf("%d objects are still charged", n)
 	}
-	wantError(t, reading(), syscall.ENETDOWN, "soft0")
-	wantError(t, writing(), syscall.ENETDOWN)
-	if len(loan) == 0 || string(loan) != string(pattern()[:len(loan)]) {
+	WantError(t, reading(), syscall.ENETDOWN, "soft0")
+	WantError(t, writing(), syscall.ENETDOWN)
+	if len(loan) == 0 || string(loan) != string(Pattern()[:len(loan)]) {
 		t.Error("the loan is spoilt")
 	}
-	check(t, read(ignored, pattern()[:5000]))
-	wantError(t, readError(ignored), syscall.ENETDOWN)
-	wantError(t, readError(accept(t, w.listener)), syscall.ENETDOWN)
-	check(t, registration.Close())
-	_, err = ignored.link.Domain().Register(loan, link.Sink)
-	wantError(t, err, syscall.ENODEV)
+	Check(t, Read(ignored, Pattern()[:5000]))
+	WantError(t, ReadError(ignored), syscall.ENETDOWN)
+	WantError(t, ReadError(Accept(t, w.Listener)), syscall.ENETDOWN)
+	Check(t, registration.Close())
+	_, err = ignored.Fabric().Domain().Register(loan, link.Sink)
+	WantError(t, err, syscall.ENODEV)
 }
 
 func TestIdleDeviceIsLetGo(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
-		check(t, errors.Join(a.Close(), b.Close()))
-		w.client.driver.Remove()
-		if pass(0); w.client.driver.Live() != (simnet.Objects{CMs: 1}) {
-			t.Errorf("left open: %+v", w.client.driver.Live())
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		Check(t, errors.Join(a.Close(), b.Close()))
+		w.Client.Driver.Remove()
+		if Pass(0); w.Client.Driver.Live() != (simnet.Objects{CMs: 1}) {
+			t.Errorf("left open: %+v", w.Client.Driver.Live())
 		}
 	})
 }
@@ -239,76 +241,76 @@ func TestAsyncEvents(t *testing.T) {
 			want.kind = report.EventFabric
 		}
 		t.Run(kind.String(), func(t *testing.T) {
-			simulate(t, options{}, func(t *testing.T, w *world) {
-				a, b := w.pair()
-				c, d := w.pair()
-				w.server.driver.WithholdFlushes(true) // so only the event tells
+			Simulate(t, Options{}, func(t *testing.T, w *World) {
+				a, b := w.Pair()
+				c, d := w.Pair()
+				w.Server.Driver.WithholdFlushes(true) // so only the event tells
 				event := verbs.AsyncEvent{Type: kind, Port: 1}
 				if kind == verbs.CQError {
-					event.CQ = w.server.driver.CQs()[0]
+					event.CQ = w.Server.Driver.CQs()[0]
 				} else if kind != verbs.DeviceFatal {
-					event.QP = b.link.qp.Number()
+					event.QP = rdma.EndpointOf(b.Link).QP()
 				}
-				w.server.driver.Inject(event)
-				pass(2 * flushWait)
+				w.Server.Driver.Inject(event)
+				Pass(2 * rdma.FlushWait)
 				for _, pair := range []struct {
-					dialed, accepted end
+					dialed, accepted End
 					fails            bool
 				}{{a, b, want.named}, {c, d, want.sibling}} {
 					if pair.fails {
-						wantError(t, pair.accepted.link.usable(), nil, "soft0 port 1")
-						wantError(t, readError(pair.accepted), nil)
-						wantError(t, readError(pair.dialed), syscall.ECONNRESET)
+						WantError(t, pair.accepted.Fabric().SendControl(t.Context(), nil), nil, "soft0 port 1")
+						WantError(t, ReadError(pair.accepted), nil)
+						WantError(t, ReadError(pair.dialed), syscall.ECONNRESET)
 					} else {
-						exchange(t, pair.dialed, pair.accepted)
+						Exchange(t, pair.dialed, pair.accepted)
 					}
 				}
-				if got := w.server.events(want.kind); want.kind != "" && (len(got) == 0 || got[0].Device != "soft0") ||
+				if got := w.Server.Events(want.kind); want.kind != "" && (len(got) == 0 || got[0].Device != "soft0") ||
 					want.kind == report.EventFabric && got[0].Detail != kind.String() {
 					t.Errorf("reported as %+v, want %s", got, want.kind)
 				}
-				e, f := w.pair()
-				exchange(t, e, f)
+				e, f := w.Pair()
+				Exchange(t, e, f)
 			})
 		})
 	}
 }
 
 func TestOtherCMEvents(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
 		for _, kind := range []verbs.CMType{verbs.AddrChange, verbs.Unreachable, verbs.TimewaitExit, verbs.Established, 99} {
-			b.link.handleCMEvent(verbs.CMEvent{Type: kind})
+			rdma.EndpointOf(b.Link).HandleCMEvent(verbs.CMEvent{Type: kind})
 		}
-		exchange(t, a, b)
-		if got := w.server.events(report.EventFabric); len(got) != 3 || got[0].Detail != "ADDR_CHANGE" {
+		Exchange(t, a, b)
+		if got := w.Server.Events(report.EventFabric); len(got) != 3 || got[0].Detail != "ADDR_CHANGE" {
 			t.Errorf("reported as %+v", got)
 		}
-		w.listener.handleCMEvent(verbs.CMEvent{Type: verbs.AddrChange, ID: w.listener.id})
-		if pass(lastRetry); len(w.server.events(report.EventListenerUp)) != 1 {
+		w.Listener.Inject(verbs.AddrChange)
+		if Pass(rdma.LastRetry); len(w.Server.Events(report.EventListenerUp)) != 1 {
 			t.Error("the listener did not bind again")
 		}
-		c, d := w.pair()
-		exchange(t, c, d)
+		c, d := w.Pair()
+		Exchange(t, c, d)
 	})
 }
 
 func TestWatchFollowsDevices(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		h := w.client
-		h.driver.Remove()
-		wantReason(t, h.Watch(), report.NoDevice)
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		h := w.Client
+		h.Driver.Remove()
+		WantReason(t, h.Watch(), report.NoDevice)
 		for round := 1; round <= 2; round++ {
-			h.driver.Restore()
-			pass(3 * time.Second)
-			h.driver.SetPort(false)
-			h.driver.SetPort(true)
-			pass(0)
-			h.driver.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal})
-			h.driver.Remove()
-			pass(3 * time.Second)
+			h.Driver.Restore()
+			Pass(3 * time.Second)
+			h.Driver.SetPort(false)
+			h.Driver.SetPort(true)
+			Pass(0)
+			h.Driver.Inject(verbs.AsyncEvent{Type: verbs.DeviceFatal})
+			h.Driver.Remove()
+			Pass(3 * time.Second)
 			for _, kind := range []report.Kind{report.EventDeviceUp, report.EventPortDown, report.EventPortUp, report.EventDeviceDown} {
-				if n := len(h.events(kind)); n != round {
+				if n := len(h.Events(kind)); n != round {
 					t.Errorf("%d %s events in round %d", n, kind, round)
 				}
 			}
@@ -317,51 +319,51 @@ func TestWatchFollowsDevices(t *testing.T) {
 }
 
 func TestEngineCloseEndsWhatIsLeft(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
-		a, b := w.pair()
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
 		silent := netip.MustParseAddrPort("192.0.2.99:1")
-		w.network.Blackhole(silent.Addr(), true)
-		dialing := start(func() error {
-			_, err := w.client.tryDial(t, silent, nil, 0)
+		w.Network.Blackhole(silent.Addr(), true)
+		dialing := Start(func() error {
+			_, err := w.Client.TryDial(t, silent, nil, 0)
 			return err
 		})
-		pass(0)
-		w.client.Close()
-		wantError(t, dialing(), net.ErrClosed)
-		wantError(t, readError(a), net.ErrClosed)
-		wantError(t, readError(b), syscall.ECONNRESET)
-		_, err := w.client.tryDial(t, w.listener.Addr(), nil, 0)
-		wantError(t, err, net.ErrClosed)
-		wantError(t, w.client.Listen(netip.AddrPortFrom(w.client.addr, 0), false, nil).Live(), net.ErrClosed)
+		Pass(0)
+		w.Client.Close()
+		WantError(t, dialing(), net.ErrClosed)
+		WantError(t, ReadError(a), net.ErrClosed)
+		WantError(t, ReadError(b), syscall.ECONNRESET)
+		_, err := w.Client.TryDial(t, w.Listener.Addr(), nil, 0)
+		WantError(t, err, net.ErrClosed)
+		WantError(t, w.Client.Listen(Protocols, netip.AddrPortFrom(w.Client.Addr, 0), false, nil).Live(), net.ErrClosed)
 	})
 }
 
 // The survivor of a power cut at any moment sees a correct prefix and an error.
 func TestPeerDiesAtAnyMoment(t *testing.T) {
 	for packets := 0; packets < 400; packets += 1 + packets/8 {
-		simulate(t, options{}, func(t *testing.T, w *world) {
+		Simulate(t, Options{}, func(t *testing.T, w *World) {
 			left := packets
-			w.network.SetFilter(func(_, _ netip.Addr, _ *wire.Packet) bool {
+			w.Network.SetFilter(func(_, _ netip.Addr, _ *wire.Packet) bool {
 				left--
 				return left >= 0
 			})
-			sent := start(func() error {
-				a, err := w.client.tryDial(t, w.listener.Addr(), nil, 0)
+			sent := Start(func() error {
+				a, err := w.Client.TryDial(t, w.Listener.Addr(), nil, 0)
 				if err == nil {
-					_, err = a.Write(pattern()[:4<<20])
+					_, err = a.Write(Pattern()[:4<<20])
 				}
 				return err
 			})
 			select {
-			case accepted := <-w.listener.Accepted():
-				got, err := io.ReadAll(newEnd(t, accepted.Link, accepted.Addrs))
-				if err == nil || string(got) != string(pattern()[:len(got)]) {
+			case accepted := <-w.Listener.Accepted():
+				got, err := io.ReadAll(NewEnd(t, accepted.Link, accepted.Addrs))
+				if err == nil || string(got) != string(Pattern()[:len(got)]) {
 					t.Errorf("after %d packets: read %d bytes that may be wrong, then %v", packets, len(got), err)
 				}
 			case <-time.After(3 * time.Minute):
 			}
-			wantError(t, sent(), nil)
-			if pass(peerTimeout); w.client.driver.Live().QPs+w.server.driver.Live().QPs != 0 {
+			WantError(t, sent(), nil)
+			if Pass(PeerTimeout); w.Client.Driver.Live().QPs+w.Server.Driver.Live().QPs != 0 {
 				t.Errorf("after %d packets: queue pairs are left", packets)
 			}
 		})

@@ -11,13 +11,13 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// clarity ranks faults, since one failure shows in several ways at once and in
+// specificity ranks faults, since one failure shows in several ways at once and in
 // no fixed order.
-type clarity int8
+type specificity int8
 
 const (
-	symptom clarity = iota - 2 // a flush, which follows every failure
-	hearsay                    // the peer or the device says that it ended, but not why
+	symptom  specificity = iota - 2 // a flush, which follows every failure
+	indirect                        // the peer or the device says that it ended, but not why
 	cause
 )
 
@@ -25,10 +25,10 @@ const (
 type fault struct {
 	what, remedy string
 	match        error // the errno that TCP would give, or a set-up error
-	clarity      clarity
-	final        bool           // no frame that may still be in the completion queue matters
-	lossy        bool           // a low retry count may be behind it
-	event        *verbs.CMEvent // behind it, for a dial to explain
+	specificity  specificity
+	final        bool           // no message that may still be in the completion queue matters
+	lossy        bool           // a low retry count may have caused it
+	event        *verbs.CMEvent // the event that caused it, for a dial to explain
 }
 
 var (
@@ -41,12 +41,12 @@ func setupFault(err error) *fault { return &fault{what: err.Error(), match: err,
 
 func cmFault(event verbs.CMEvent) *fault {
 	return &fault{
-		what:    "the peer ended without closing",
-		remedy:  "it exited, or its end failed and its log says why",
-		match:   syscall.ECONNRESET,
-		clarity: hearsay,
-		lossy:   true,
-		event:   &event,
+		what:        "the peer ended without closing",
+		remedy:      "it exited, or its end failed and its log says why",
+		match:       syscall.ECONNRESET,
+		specificity: indirect,
+		lossy:       true,
+		event:       &event,
 	}
 }
 
@@ -69,10 +69,10 @@ func protocolFault(err error) *fault {
 
 func driverFault(action string, err error) *fault {
 	return &fault{
-		what:    fmt.Sprintf("cannot %s: %v", action, err),
-		remedy:  seeKernelLog,
-		match:   syscall.ECONNABORTED,
-		clarity: hearsay,
+		what:        fmt.Sprintf("cannot %s: %v", action, err),
+		remedy:      seeKernelLog,
+		match:       syscall.ECONNABORTED,
+		specificity: indirect,
 	}
 }
 
@@ -82,10 +82,10 @@ func queueFault(err error) *fault {
 
 func asyncFault(t verbs.AsyncType) *fault {
 	return &fault{
-		what:    fmt.Sprintf("the device stopped the queue pair (%v)", t),
-		remedy:  "the peer may have used a revoked or wrong key; otherwise " + seeKernelLog,
-		match:   syscall.ECONNRESET,
-		clarity: hearsay,
+		what:        fmt.Sprintf("the device stopped the queue pair (%v)", t),
+		remedy:      "the peer may have used a revoked or wrong key; otherwise " + seeKernelLog,
+		match:       syscall.ECONNRESET,
+		specificity: indirect,
 	}
 }
 
@@ -102,7 +102,7 @@ func completionFault(status verbs.Status, vendor uint32) *fault {
 	}
 	switch status {
 	case verbs.Flushed:
-		f.what, f.match, f.clarity = "the queue pair stopped: "+f.what, syscall.ECONNRESET, symptom
+		f.what, f.match, f.specificity = "the queue pair stopped: "+f.what, syscall.ECONNRESET, symptom
 		f.remedy = "the peer may have gone, or used a revoked or wrong key"
 	case verbs.RetryExceeded, verbs.ResponseTimeout:
 		f.match, f.lossy = syscall.ETIMEDOUT, true
@@ -130,7 +130,30 @@ type failure struct {
 	*fault
 }
 
-func (c *conn) describe(f *fault) error { return &failure{c.route, c.retries, f} }
+func (ep *Endpoint) describe(f *fault) error { return &failure{ep.route, ep.retries, f} }
+
+// Fault returns why the endpoint has stopped, or nil. Messages may still arrive.
+func (ep *Endpoint) Fault() error {
+	if ep.fault == nil {
+		return nil
+	}
+	return ep.describe(ep.fault)
+}
+
+// Err is Fault, once the session has been given every message that arrived.
+func (ep *Endpoint) Err() error { return ep.err }
+
+// SendError says why nothing more can be written, or returns nil, given whether
+// the peer has closed and whether this side has ended its stream.
+func (ep *Endpoint) SendError(peerClosed, ended bool) error {
+	switch {
+	case peerClosed:
+		return ep.describe(faultPeerClosed)
+	case ep.err == nil && ended:
+		return ep.describe(faultEnded)
+	}
+	return ep.err
+}
 
 func (f *failure) Error() string {
 	text := fmt.Sprintf("rdma to %v on %s port %d: %s", f.route.Remote, f.route.Device, f.route.Port, f.what)
@@ -148,10 +171,10 @@ func (f *failure) Unwrap() error { return f.match }
 // Timeout is what net.OpError asks.
 func (f *failure) Timeout() bool { return errors.Is(f.match, syscall.ETIMEDOUT) }
 
-func (c *conn) event(kind report.Kind, err error) report.Event {
-	event := report.Event{Kind: kind, Device: c.route.Device, Port: c.route.Port, Err: err}
-	if c.route.Remote.IsValid() {
-		event.Addr = c.route.Remote.String()
+func (ep *Endpoint) event(kind report.Kind, err error) report.Event {
+	event := report.Event{Kind: kind, Device: ep.route.Device, Port: ep.route.Port, Err: err}
+	if ep.route.Remote.IsValid() {
+		event.Addr = ep.route.Remote.String()
 	}
 	return event
 }

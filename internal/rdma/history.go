@@ -42,10 +42,10 @@ func (e *Engine) rememberAnswer(local netip.Addr, remote netip.AddrPort) {
 }
 
 func (e *Engine) rememberFailure(local netip.Addr, remote netip.AddrPort, err *report.Unavailable, began time.Time) {
-	key, life := hostKey(local, remote), censusLife
+	key, life := hostKey(local, remote), deviceCacheLife
 	switch err.Reason {
 	case report.Timeout:
-		life = 30 * time.Second // the dearest to find out
+		life = 30 * time.Second // the most expensive to find out
 	case report.NoRoute, report.PortDown, report.NoDevice, report.NoProvider, report.NoPermission:
 	case report.Incompatible:
 		key.remote = remote
@@ -77,5 +77,5 @@ func (e *Engine) recallFailure(local netip.Addr, remote netip.AddrPort) *report.
 func (e *Engine) forgetFailures() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.history, e.census = nil, census{}
+	e.history, e.cache = nil, deviceCache{}
 }

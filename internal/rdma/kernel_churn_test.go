@@ -1,6 +1,6 @@
 //go:build kernel
 
-package rdma
+package rdma_test
 
 import (
 	"errors"
@@ -11,7 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/testkit/guest"
+	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -61,7 +63,7 @@ func TestKernelConformance(t *testing.T) {
 		t.Skip("the root package runs the same suite on this driver")
 	}
 	n := kernelNode(t)
-	conform(t, n, n.listen(t))
+	Conform(t, n, n.ListenAnywhere(t))
 }
 
 func TestKernelChurn(t *testing.T) {
@@ -72,7 +74,7 @@ func TestKernelChurn(t *testing.T) {
 	_, addr := startSink(t, role)
 	for _, resize := range []bool{true, false} {
 		t.Run(fmt.Sprint("resize ", resize), func(t *testing.T) {
-			n := kernelNode(t, func(c *Config) {
+			n := kernelNode(t, func(c *rdma.Config) {
 				if !resize {
 					c.Driver = fixedDriver{c.Driver}
 				}
@@ -83,7 +85,7 @@ func TestKernelChurn(t *testing.T) {
 			for round := range rounds {
 				began := time.Now()
 				ends, errs := storm(t, n, addr, 500)
-				check(t, errors.Join(errs...))
+				Check(t, errors.Join(errs...))
 				open := measure(t, n)
 				closeAll(t, ends)
 				t.Logf("round %d took %v, with %v", round, time.Since(began), open)
@@ -98,10 +100,10 @@ func TestKernelChurn(t *testing.T) {
 					t.Fatalf("round %d: %v with connections, and %v without", round, open, first)
 				}
 			}
-			if pollers := runtime.GOMAXPROCS(0); resize && peakCQs > 2*pollers || !resize && peakCQs < 500*(sendDepth+receiveDepth)/2048 {
+			if pollers := runtime.GOMAXPROCS(0); resize && peakCQs > 2*pollers || !resize && peakCQs < 500*80/2048 {
 				t.Errorf("500 connections use %d completion queues", peakCQs)
 			}
-			if more := pprof.Lookup("threadcreate").Count() - threads; more > 2*controlCalls+2*runtime.GOMAXPROCS(0) {
+			if more := pprof.Lookup("threadcreate").Count() - threads; more > 2*rdma.MaxSlowCalls+2*runtime.GOMAXPROCS(0) {
 				t.Errorf("%d threads were started", more)
 			}
 		})
@@ -115,18 +117,18 @@ func TestKernelIdleCost(t *testing.T) {
 		t.Skip("it idles for a peer timeout")
 	}
 	_, addr := startSink(t, role)
-	n := kernelNode(t, func(c *Config) { c.PeerTimeout = peerTimeout })
+	n := kernelNode(t, func(c *rdma.Config) { c.PeerTimeout = PeerTimeout })
 	ends, errs := storm(t, n, addr, 1000)
-	check(t, errors.Join(errs...))
+	Check(t, errors.Join(errs...))
 	cpu := func() time.Duration {
 		var usage syscall.Rusage
-		check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		Check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	before, calls := cpu(), n.stats().DriverCalls
-	time.Sleep(peerTimeout + time.Second)
-	t.Logf("1,000 idle connections: %v of CPU and %d driver calls in %v", cpu()-before, n.stats().DriverCalls-calls, peerTimeout+time.Second)
-	if open := n.stats(); open.QPs != 1000 || open.PinnedBytes > 1000*32<<10 {
+	before, calls := cpu(), n.DeviceStats().DriverCalls
+	time.Sleep(PeerTimeout + time.Second)
+	t.Logf("1,000 idle connections: %v of CPU and %d driver calls in %v", cpu()-before, n.DeviceStats().DriverCalls-calls, PeerTimeout+time.Second)
+	if open := n.DeviceStats(); open.QPs != 1000 || open.PinnedBytes > 1000*32<<10 {
 		t.Errorf("after idling: %+v", open)
 	}
 	closeAll(t, ends)

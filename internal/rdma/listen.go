@@ -28,22 +28,23 @@ const (
 
 // A Listener takes RDMA connections on one address. It is a link.Listener.
 type Listener struct {
-	engine *Engine
-	tenant *quota.Group
-	v6only bool
+	engine    *Engine
+	protocols []Protocol
+	tenant    *quota.Group
+	v6only    bool
 
-	binding sync.Mutex // held while id is made or closed, and taken before mu
-	delay   time.Duration
-	hopeful bool // the host has had a device
+	binding   sync.Mutex // held while id is made or closed, and taken before mu
+	delay     time.Duration
+	sawDevice bool // the host has had a device
 
 	mu       sync.Mutex
 	addr     netip.AddrPort
 	id       verbs.ID
 	err      *report.Unavailable // nil while id listens
 	retry    *time.Timer
-	pending  map[*conn]struct{} // the dialer has not committed yet
+	pending  map[*Endpoint]struct{} // the dialer has not committed yet
 	accepted chan link.Accepted
-	ready    []link.Accepted // committed, and behind those in accepted
+	ready    []*Endpoint // the dialer has committed, and Accept has not taken them
 	feeding  bool
 	feeder   sync.WaitGroup
 	closing  chan struct{}
@@ -52,18 +53,20 @@ type Listener struct {
 
 var _ link.Listener = (*Listener)(nil)
 
-// Listen listens on addr; port 0 picks one. tenant, or if it is nil the Node,
+// Listen serves one or more protocols on addr, and offers each request to them in
+// order. Port 0 picks a port. tenant, or if it is nil the Node,
 // pays for the connections. It never fails outright: Live says why dialers
 // cannot reach the listener, which tries again where that can help. No device
 // is opened until a request arrives.
-func (e *Engine) Listen(addr netip.AddrPort, v6only bool, tenant *quota.Group) *Listener {
+func (e *Engine) Listen(protocols []Protocol, addr netip.AddrPort, v6only bool, tenant *quota.Group) *Listener {
 	l := &Listener{
-		engine:   e,
-		tenant:   tenant,
-		v6only:   v6only,
-		addr:     unmap(addr),
-		accepted: make(chan link.Accepted),
-		closing:  make(chan struct{}),
+		engine:    e,
+		protocols: protocols,
+		tenant:    tenant,
+		v6only:    v6only,
+		addr:      unmap(addr),
+		accepted:  make(chan link.Accepted),
+		closing:   make(chan struct{}),
 	}
 	l.bind(true)
 	return l
@@ -85,7 +88,7 @@ func (l *Listener) Live() error {
 	err := l.err
 	l.mu.Unlock()
 	if err == nil {
-		err = l.engine.takeCensus(false).err // a wildcard outlives its devices
+		err = l.engine.listDevices(false).err // a wildcard outlives its devices
 	}
 	if err == nil {
 		return nil
@@ -107,19 +110,19 @@ func (l *Listener) bind(first bool) {
 		return
 	}
 
-	census := e.takeCensus(false)
-	if census.err != nil && l.hopeful {
-		census = e.takeCensus(true)
+	devices := e.listDevices(false)
+	if devices.err != nil && l.sawDevice {
+		devices = e.listDevices(true)
 	}
-	l.hopeful = l.hopeful || census.err == nil
-	err := census.admits(addr.Addr())
+	l.sawDevice = l.sawDevice || devices.err == nil
+	err := devices.admits(addr.Addr())
 	if err == nil {
 		err = l.listen(addr)
 	}
 	if err == nil {
 		l.delay = 0
 		if !first {
-			e.report(report.Event{Kind: report.EventListenerUp, Addr: l.Addr().String()})
+			e.emit(report.Event{Kind: report.EventListenerUp, Addr: l.Addr().String()})
 		}
 		return
 	}
@@ -130,12 +133,12 @@ func (l *Listener) bind(first bool) {
 	switch {
 	case l.closed, err == errEngineClosed, err.Reason == report.Unsupported:
 		return
-	case addr.Addr().IsLoopback() && (err == errLoopback || !l.hopeful):
+	case addr.Addr().IsLoopback() && (err == errLoopback || !l.sawDevice):
 		return
-	case l.hopeful:
+	case l.sawDevice:
 		l.delay = min(max(2*l.delay, firstRetry), lastRetry)
 	default:
-		l.delay = min(max(2*l.delay, censusLife), bareRetry)
+		l.delay = min(max(2*l.delay, deviceCacheLife), bareRetry)
 	}
 	l.retryIn(l.delay)
 }
@@ -184,7 +187,7 @@ func (l *Listener) listen(addr netip.AddrPort) *report.Unavailable {
 	switch {
 	case lost:
 		return unavailable(report.NoDevice, "the device of %v has just gone", addr.Addr())
-	case errors.Is(err, syscall.EADDRINUSE) && e.takeCensus(false).hasIWARP():
+	case errors.Is(err, syscall.EADDRINUSE) && e.listDevices(false).hasIWARP():
 		return unavailable(report.InUse, "RDMA port %d is taken, and on iWARP a TCP listener on that port takes it too; "+
 			"run iwpmd if the adapter supports it, or set VERBLINE_PATHS=rdma: %w", addr.Port(), err)
 	case errors.Is(err, syscall.EADDRINUSE):
@@ -206,7 +209,7 @@ func (l *Listener) unbound(id verbs.ID, why *report.Unavailable) {
 	}
 	if l.err == nil {
 		l.retryIn(0)
-		l.engine.report(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
+		l.engine.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
 	}
 	l.err = why
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/verbline/verbline/internal/cgroup"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/units"
@@ -16,13 +17,15 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// An area is mapped memory that is pinned for a time. Its methods may be called
-// in any order and more than once.
-type area struct {
-	device     *device
-	mem        []byte
+// Memory is mapped memory that is pinned for a time. It may be unpinned and freed
+// in any order, and more than once.
+type Memory struct {
+	Bytes []byte
+
+	device     *Device
 	addr       uint64
 	lkey, rkey uint32
+	revoked    atomic.Bool
 
 	mu      sync.Mutex
 	segment *pool.Segment // nil if the mapping is somebody else's
@@ -32,110 +35,120 @@ type area struct {
 	charges [2]*quota.Charge
 }
 
-func (a *area) buffer(offset, n int) verbs.Buffer {
-	return verbs.Buffer{Addr: a.addr + uint64(offset), Length: uint32(n), LKey: a.lkey}
+// Key returns what a peer needs in order to address the memory.
+func (m *Memory) Key() link.Key { return link.Key{Addr: m.addr, RKey: m.rkey} }
+
+// Buffer describes n pinned bytes to the device.
+func (m *Memory) Buffer(offset, n int) verbs.Buffer {
+	return verbs.Buffer{Addr: m.addr + uint64(offset), Length: uint32(n), LKey: m.lkey}
 }
 
-// newArea maps size fresh bytes, and pins the first of them.
-func (d *device) newArea(payer *quota.Group, size, pinned int, access verbs.Access) (*area, error) {
+// newMemory maps size fresh bytes, and pins the first of them.
+func (d *Device) newMemory(payer *quota.Group, size, pinned int, access verbs.Access) (*Memory, error) {
 	segment, err := pool.Private(size)
 	if err != nil {
 		return nil, err
 	}
-	a := &area{device: d, mem: segment.Bytes(), segment: segment}
-	if err := a.pin(payer, pinned, access); err != nil {
-		a.free()
+	m := &Memory{device: d, Bytes: segment.Bytes(), segment: segment}
+	if err := m.pin(payer, pinned, access); err != nil {
+		m.free()
 		return nil, err
 	}
-	return a, nil
+	return m, nil
 }
 
 // pin registers the first n bytes. After a failure the caller calls unpin.
-func (a *area) pin(payer *quota.Group, n int, access verbs.Access) (err error) {
-	d, page := a.device, int64(os.Getpagesize())
+func (m *Memory) pin(payer *quota.Group, n int, access verbs.Access) (err error) {
+	d, page := m.device, int64(os.Getpagesize())
 	size := (int64(n) + page - 1) / page * page
-	if a.charges[0], err = payer.Charge(d.name, quota.MR, 1); err != nil {
+	if m.charges[0], err = payer.Charge(d.Name, quota.MR, 1); err != nil {
 		return err
 	}
-	if a.charges[1], err = payer.Charge(d.name, quota.PinnedBytes, size); err != nil {
+	if m.charges[1], err = payer.Charge(d.Name, quota.PinnedBytes, size); err != nil {
 		return err
 	}
-	mr, err := d.pd.RegisterMR(a.mem[:n], access)
+	mr, err := d.pd.RegisterMR(m.Bytes[:n], access)
 	if err != nil {
-		return fmt.Errorf("cannot pin %s on %s: %w", units.Bytes(size), d.name, d.explain(err, quota.MR, size))
+		return fmt.Errorf("cannot pin %s on %s: %w", units.Bytes(size), d.Name, d.explain(err, quota.MR, size))
 	}
-	a.mr, a.pinned, a.addr, a.lkey, a.rkey = mr, size, mr.Addr(), mr.LKey(), mr.RKey()
+	m.mr, m.pinned, m.addr, m.lkey, m.rkey = mr, size, mr.Addr(), mr.LKey(), mr.RKey()
 	d.pinned.Add(size)
 	return nil
 }
 
-func (a *area) unpin() {
-	_ = a.revoke() // only a dead device refuses, and that touches nothing
+func (m *Memory) unpin() {
+	_ = m.revoke() // only a dead device refuses, and that touches nothing
 }
 
-func (a *area) revoke() (err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.mr != nil {
-		err = a.mr.Close()
-		a.mr = nil
-		a.device.pinned.Add(-a.pinned)
-		if a.window {
-			windowBytes.Add(-a.pinned)
+func (m *Memory) revoke() (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.revoked.Store(true)
+	if m.mr != nil {
+		err = m.mr.Close()
+		m.mr = nil
+		m.device.pinned.Add(-m.pinned)
+		if m.window {
+			windowBytes.Add(-m.pinned)
 		}
 	}
-	for i, charge := range a.charges {
+	for i, charge := range m.charges {
 		charge.Release()
-		a.charges[i] = nil
+		m.charges[i] = nil
 	}
 	return err
 }
 
-func (a *area) free() {
-	a.unpin()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	_ = a.segment.Close() // unmapping a whole mapping does not fail
+func (m *Memory) free() {
+	m.unpin()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	_ = m.segment.Close() // unmapping a whole mapping does not fail
 }
 
-// windowBytes is what windows and staging rings pin under the memlock limit,
-// which like this count belongs to the whole process.
-var windowBytes atomic.Int64
-
-// newWindow returns a pinned ring, or nil: failing to grow is harmless.
-func (d *device) newWindow(payer *quota.Group, size int, access verbs.Access) *area {
-	limit, limited := d.memlockLimit()
-	if limited && !mayGrow(int64(size), windowBytes.Add(int64(size)), d.processPinned(), limit) {
-		windowBytes.Add(-int64(size))
-		return nil
+// Register pins a user's mapping for all connections of the device, and charges
+// the Node. The device revokes it on going away, if Deregister has not.
+func (d *Device) Register(mem []byte, access verbs.Access) (*Memory, error) {
+	if !d.hold() {
+		return nil, fmt.Errorf("cannot register memory: %s is gone: %w", d.Name, syscall.ENODEV)
 	}
-	a, err := d.newArea(payer, size, size, access)
-	if err == nil {
-		a.window = limited
-	} else if limited {
-		windowBytes.Add(-int64(size))
+	defer d.users.Done()
+	m := &Memory{device: d, Bytes: mem}
+	if err := m.pin(d.engine.config.Quota, len(mem), access); err != nil {
+		m.unpin()
+		return nil, err
 	}
-	return a
+	d.engine.mu.Lock()
+	defer d.engine.mu.Unlock()
+	d.registrations[m] = struct{}{}
+	return m, nil
 }
 
-// mayGrow keeps busy connections from using up what new ones need: windows, the
-// new one included, get a third of the memlock limit, and never its last eighth.
-func mayGrow(size, windows, pinned, limit int64) bool {
-	return windows <= limit/3 && pinned+size <= limit-limit/8
+// Deregister undoes Device.Register.
+func (m *Memory) Deregister() error {
+	err := m.revoke()
+	e := m.device.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(m.device.registrations, m)
+	return err
 }
 
-func (d *device) memlockLimit() (limit int64, limited bool) {
+// PinnedOn reports whether d may use the memory.
+func (m *Memory) PinnedOn(d *Device) bool { return m.device == d && !m.revoked.Load() }
+
+func (d *Device) memlockLimit() (limit int64, limited bool) {
 	if d.info.UserSpace {
 		return 0, false
 	}
 	return MemlockLimit()
 }
 
-func (d *device) processPinned() int64 { return max(kernelPinned(), d.pinned.Load()) }
+func (d *Device) processPinned() int64 { return max(kernelPinned(), d.pinned.Load()) }
 
 // explain names the limit behind the errno with which the kernel refused one
 // more r, of size bytes.
-func (d *device) explain(err error, r quota.Resource, size int64) error {
+func (d *Device) explain(err error, r quota.Resource, size int64) error {
 	if d.info.UserSpace {
 		return err
 	}
@@ -148,9 +161,9 @@ func (d *device) explain(err error, r quota.Resource, size int64) error {
 				units.Bytes(limit), units.Bytes(pinned), err)
 		}
 	}
-	return cgroup.Explain(err, d.name, r)
+	return cgroup.Explain(err, d.Name, r)
 }
 
 // memlockSlack covers what an adapter pins for its queues, and what others
 // have unpinned since the refusal.
-const memlockSlack = maxWindow
+const memlockSlack = 4 << 20

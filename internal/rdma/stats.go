@@ -39,17 +39,17 @@ type counts struct {
 	requests, posts, grown, notGrown uint64
 }
 
-func (c *counts) add(other counts) {
-	c.requests += other.requests
-	c.posts += other.posts
-	c.grown += other.grown
-	c.notGrown += other.notGrown
+func (ep *counts) add(other counts) {
+	ep.requests += other.requests
+	ep.posts += other.posts
+	ep.grown += other.grown
+	ep.notGrown += other.notGrown
 }
 
-func (c *conn) readCounts() counts {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.counts
+func (ep *Endpoint) readCounts() counts {
+	ep.Lock()
+	defer ep.Unlock()
+	return ep.counts
 }
 
 // Stats returns the engine's figures. It opens nothing.
@@ -68,21 +68,21 @@ func (e *Engine) Stats() Stats {
 	return stats
 }
 
-func (d *device) stats() DeviceStats {
+func (d *Device) stats() DeviceStats {
 	d.engine.mu.Lock()
-	total, conns := d.past, slices.Collect(maps.Keys(d.conns))
+	total, endpoints := d.past, slices.Collect(maps.Keys(d.endpoints))
 	d.engine.mu.Unlock()
-	for _, c := range conns {
-		total.add(c.readCounts())
+	for _, ep := range endpoints {
+		total.add(ep.readCounts())
 	}
 	cqs := d.cqs.Stats()
 	return DeviceStats{
-		Name:         d.name,
+		Name:         d.Name,
 		CQs:          cqs.CQs,
 		CQEntries:    cqs.Entries,
 		CQReserved:   cqs.Reserved,
 		Pollers:      cqs.Pollers,
-		QPs:          len(conns),
+		QPs:          len(endpoints),
 		PinnedBytes:  d.pinned.Load(),
 		WorkRequests: total.requests,
 		Completions:  cqs.Completions,

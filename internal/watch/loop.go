@@ -19,7 +19,7 @@ func (w *Watcher) run() {
 		w.mu.Unlock()
 
 		for _, e := range round {
-			if e.turn() {
+			if e.serve() {
 				w.mu.Lock()
 				w.schedule(e)
 				w.mu.Unlock()
@@ -29,7 +29,7 @@ func (w *Watcher) run() {
 	}
 }
 
-func (e *Entry) turn() (more bool) {
+func (e *Entry) serve() (more bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.drain != nil && e.drain()
@@ -49,11 +49,11 @@ func (w *Watcher) gather() {
 		return
 	}
 	set := w.set
-	set.resume()
+	set.Resume()
 	w.inSet = idle
 	w.mu.Unlock()
 
-	tokens := set.collect(idle)
+	tokens := set.Collect(idle)
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -73,15 +73,12 @@ func (w *Watcher) schedule(e *Entry) {
 	}
 }
 
-// rouse ends the goroutine's sleep, wherever that is. The caller holds mu.
-func (w *Watcher) rouse() {
+// wakeUp ends the goroutine's sleep, wherever that is. The caller holds mu.
+func (w *Watcher) wakeUp() {
 	if w.inSet {
 		w.inSet = false
-		w.set.interrupt()
+		w.set.Interrupt()
 		return
 	}
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	w.wake.Notify()
 }

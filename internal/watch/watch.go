@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // ErrClosed is the error of Add after Close.
@@ -19,10 +21,10 @@ type Watcher struct {
 	mu      sync.Mutex // never held while calling a source or a drain function
 	due     []*Entry   // in the order of their turns
 	byToken map[int32]*Entry
-	token   int32    // the last one given to a descriptor
-	set     *pollSet // nil until a source has a descriptor
-	inSet   bool     // the goroutine is parked in set, and not on wake
-	wake    chan struct{}
+	token   int32      // the last one given to a descriptor
+	set     *sys.Epoll // nil until a source has a descriptor
+	inSet   bool       // the goroutine is parked in set, and not on wake
+	wake    wait.Signal
 	done    chan struct{} // closed when the goroutine has returned
 	closed  bool
 }
@@ -60,25 +62,25 @@ func (w *Watcher) Add(source verbs.Source, drain func() (more bool)) (*Entry, er
 		return nil, ErrClosed
 	}
 	if fd >= 0 {
-		if err := w.enrol(e, fd); err != nil {
+		if err := w.addDescriptor(e, fd); err != nil {
 			return nil, fmt.Errorf("watch event descriptor %d: %w", fd, err)
 		}
 	}
 	e.drain = drain
 	if w.done == nil {
-		w.wake, w.done = make(chan struct{}, 1), make(chan struct{})
+		w.wake, w.done = wait.NewSignal(), make(chan struct{})
 		go w.run()
 	}
 	w.schedule(e)
-	w.rouse()
+	w.wakeUp()
 	return e, nil
 }
 
-// enrol puts a descriptor in the set. Its events carry a token and not its
+// addDescriptor puts a descriptor in the set. Its events carry a token and not its
 // number, which another source may have by the time they are read.
-func (w *Watcher) enrol(e *Entry, fd int) error {
+func (w *Watcher) addDescriptor(e *Entry, fd int) error {
 	if w.set == nil {
-		set, err := newPollSet()
+		set, err := sys.NewEpoll()
 		if err != nil {
 			return err
 		}
@@ -87,7 +89,7 @@ func (w *Watcher) enrol(e *Entry, fd int) error {
 	for w.token++; w.token == 0 || w.byToken[w.token] != nil; {
 		w.token++
 	}
-	if err := w.set.add(fd, w.token); err != nil {
+	if err := w.set.Add(fd, w.token, sys.Input); err != nil {
 		return err
 	}
 	e.fd, e.token = fd, w.token
@@ -102,7 +104,7 @@ func (e *Entry) ready() {
 	defer w.mu.Unlock()
 	if !w.closed {
 		w.schedule(e)
-		w.rouse()
+		w.wakeUp()
 	}
 }
 
@@ -114,11 +116,11 @@ func (e *Entry) Remove() {
 	w := e.watcher
 	w.mu.Lock()
 	if e.token != 0 && !w.closed {
-		w.set.remove(e.fd)
+		w.set.Remove(e.fd)
 		delete(w.byToken, e.token)
 		e.token = 0
 		if len(w.byToken) == 0 {
-			w.rouse()
+			w.wakeUp()
 		}
 	}
 	w.mu.Unlock()
@@ -132,7 +134,7 @@ func (e *Entry) Remove() {
 func (w *Watcher) Close() {
 	w.mu.Lock()
 	w.closed = true
-	w.rouse()
+	w.wakeUp()
 	done := w.done
 	w.mu.Unlock()
 	if done != nil {
@@ -142,7 +144,7 @@ func (w *Watcher) Close() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.set != nil {
-		w.set.close()
+		w.set.Close()
 	}
 	w.set, w.byToken, w.due = nil, nil, nil
 }

@@ -1,10 +1,12 @@
-package rdma
+package native
 
 import (
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/bits"
+
+	"github.com/verbline/verbline/internal/rdma"
 )
 
 // The layouts here and in frame.go are those of docs/wire/rdma.md.
@@ -19,13 +21,9 @@ const (
 	maxMTU = 4096
 )
 
-var (
-	order = binary.LittleEndian
+var order = binary.LittleEndian
 
-	errStranger = errors.New("the peer does not speak Verbline's protocol")
-)
-
-// A greeting is one side's terms, sent in the CM's private data. The dialer
+// A greeting is one side's parameters, sent in the CM's private data. The dialer
 // names its newest version and all its features, and the listener answers
 // with what they share.
 type greeting struct {
@@ -51,7 +49,7 @@ func (g greeting) encode() []byte {
 func checkPreamble(b []byte, size int) error {
 	switch {
 	case len(b) < preambleSize || string(b[:len(magic)]) != magic:
-		return errStranger
+		return rdma.ErrOtherProtocol
 	case b[4] == 0:
 		return errors.New("the peer's greeting has version 0")
 	case int(b[5]) < size || int(b[5]) > len(b):

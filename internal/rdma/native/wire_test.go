@@ -1,4 +1,4 @@
-package rdma
+package native
 
 import (
 	"bytes"
@@ -6,8 +6,8 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
-	"time"
 
+	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
@@ -27,10 +27,10 @@ var (
 		header
 		bytes string
 	}{
-		{header{kind: frameAck, credits: 8, notes: 4, consumed: 0x0102030405}, "01 00 08 04 00000000 0504030201000000"},
+		{header{kind: frameAck, credits: 8, taken: 4, consumed: 0x0102030405}, "01 00 08 04 00000000 0504030201000000"},
 		{header{kind: frameData, partial: true, length: 2}, "02 01 00 00 02000000 0000000000000000 6869"},
 		{header{kind: frameWritten, length: 65536}, "03 00 00 00 00000100 0000000000000000"},
-		{header{kind: frameNote, length: 1}, "04 00 00 00 01000000 0000000000000000 21"},
+		{header{kind: frameControl, length: 1}, "04 00 00 00 01000000 0000000000000000 21"},
 		{header{kind: frameAsk, length: 256 << 10}, "05 00 00 00 00000400 0000000000000000"},
 		{header{kind: frameOffer, length: 256 << 10}, "06 00 00 00 00000400 0000000000000000 0807060504030201 44332211"},
 		{header{kind: frameSwitch}, "07 00 00 00 00000000 0000000000000000"},
@@ -54,7 +54,7 @@ func TestGoldenBytes(t *testing.T) {
 			t.Errorf("%s reads as %+v, %v", golden.bytes, got, err)
 		}
 	}
-	if frameSize != 1024 || baseWindow != 32768 || noteDepth != 8 || minDepth != 4 {
+	if frameSize != 1024 || baseWindow != 32768 || controlDepth != 8 || minDepth != 4 {
 		t.Error("a size that both ends assume has changed")
 	}
 }
@@ -122,16 +122,16 @@ func TestCreditsNeitherDeadlockNorChatter(t *testing.T) {
 				t.Fatalf("seed %d: the frames never end", seed)
 			case random.IntN(2) == 0:
 				if len(e.arriving) > 0 {
-					check(t, e.receive(e.arriving[0]))
+					Check(t, e.receive(e.arriving[0]))
 					e.repost()
 					e.arriving, idle = e.arriving[1:], 0
 				}
 				continue
-			case e.control > 0 && e.allowControl():
+			case e.control > 0 && e.allowOther():
 				e.control--
 			case e.data > 0 && e.allowData():
 				e.data--
-			case !e.due() || !e.allowControl():
+			case !e.due() || !e.allowOther():
 				continue
 			}
 			peer.arriving, idle = append(peer.arriving, e.spend()), 0
@@ -145,10 +145,10 @@ func TestCreditsNeitherDeadlockNorChatter(t *testing.T) {
 func TestFrameWithoutCredit(t *testing.T) {
 	c := credits{depth: minDepth}
 	for range minDepth {
-		check(t, c.receive(0))
+		Check(t, c.receive(0))
 		c.repost()
 	}
-	wantError(t, c.receive(0), nil, "none of its 4 credits")
+	WantError(t, c.receive(0), nil, "none of its 4 credits")
 }
 
 func TestStagingWaitsForItsCompletion(t *testing.T) {
@@ -158,7 +158,7 @@ func TestStagingWaitsForItsCompletion(t *testing.T) {
 		_, n := o.next(o.piece())
 		o.post(n, true)
 	}
-	check(t, o.acknowledge(firstWindow))
+	Check(t, o.acknowledge(firstWindow))
 	if _, n := o.room(); n != 0 {
 		t.Errorf("%d bytes are lent that the device may still read", n)
 	}
@@ -166,31 +166,5 @@ func TestStagingWaitsForItsCompletion(t *testing.T) {
 	if offset, n := o.room(); offset != 0 || n != o.piece() {
 		t.Errorf("room for %d bytes at %d", n, offset)
 	}
-	wantError(t, o.acknowledge(firstWindow-1), nil, "claims")
-}
-
-func TestGrowthLeavesRoomForConnections(t *testing.T) {
-	const limit = 8 << 20
-	for _, test := range []struct {
-		size, windows, pinned int64
-		want                  bool
-	}{
-		{1 << 20, 2 << 20, 3 << 20, true},
-		{1 << 20, 3 << 20, 3 << 20, false},
-		{1 << 20, 1 << 20, 7 << 20, false},
-	} {
-		if got := mayGrow(test.size, test.windows, test.pinned, limit); got != test.want {
-			t.Errorf("%+v: got %v", test, got)
-		}
-	}
-}
-
-func TestAckTimeoutCode(t *testing.T) {
-	for d, want := range map[time.Duration]uint8{
-		0: 1, 67 * time.Millisecond: 14, 537 * time.Millisecond: 17, 600 * time.Millisecond: 18, 1000 * time.Hour: 31,
-	} {
-		if got := ackTimeoutCode(d); got != want {
-			t.Errorf("%v has code %d, want %d", d, got, want)
-		}
-	}
+	WantError(t, o.acknowledge(firstWindow-1), nil, "claims")
 }

@@ -11,36 +11,36 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// censusLife is how long the list of devices, or the reason why there is none,
-// spares dials and listeners a look of their own.
-const censusLife = 2 * time.Second
+// deviceCacheLife is how long dials and listeners reuse the list of devices, or
+// the reason why there is none.
+const deviceCacheLife = 2 * time.Second
 
-// A census is the driver's last answer on which devices there are.
-type census struct {
+// A deviceCache is the driver's last answer on which devices there are.
+type deviceCache struct {
 	number  uint64
 	devices []verbs.DeviceInfo // never empty without err
 	err     *report.Unavailable
 	expires time.Time
 }
 
-// takeCensus returns a recent census, or with fresh one that began after the
-// call. Callers that come together share one look.
-func (e *Engine) takeCensus(fresh bool) census {
+// listDevices returns a recent list, or with fresh one that was read after the
+// call began. Concurrent callers share one call of the driver.
+func (e *Engine) listDevices(fresh bool) deviceCache {
 	var oldest uint64
 	if fresh {
-		oldest = e.censuses.Load() + 1
+		oldest = e.listings.Load() + 1
 	}
-	if c, ok := e.recentCensus(oldest); ok {
+	if c, ok := e.cachedDevices(oldest); ok {
 		return c
 	}
-	e.counting.Lock()
-	defer e.counting.Unlock()
-	if c, ok := e.recentCensus(oldest); ok {
+	e.listing.Lock()
+	defer e.listing.Unlock()
+	if c, ok := e.cachedDevices(oldest); ok {
 		return c
 	}
-	number := e.censuses.Add(1)
+	number := e.listings.Add(1)
 	devices, err := e.config.Driver.Devices()
-	c := census{number: number, devices: devices, expires: time.Now().Add(censusLife)}
+	c := deviceCache{number: number, devices: devices, expires: time.Now().Add(deviceCacheLife)}
 	if err == nil && len(devices) == 0 {
 		err = verbs.ErrNoDevice
 	}
@@ -49,23 +49,23 @@ func (e *Engine) takeCensus(fresh bool) census {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.census = c
+	e.cache = c
 	return c
 }
 
-func (e *Engine) recentCensus(oldest uint64) (census, bool) {
+func (e *Engine) cachedDevices(oldest uint64) (deviceCache, bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.census, e.census.number >= oldest && time.Until(e.census.expires) > 0
+	return e.cache, e.cache.number >= oldest && time.Until(e.cache.expires) > 0
 }
 
-func (c census) hasIWARP() bool {
+func (c deviceCache) hasIWARP() bool {
 	return slices.ContainsFunc(c.devices, func(d verbs.DeviceInfo) bool { return d.Transport == verbs.IWARP })
 }
 
 // admits says why addr, of either end, cannot be used, if that is plain without
 // asking the connection manager.
-func (c census) admits(addr netip.Addr) *report.Unavailable {
+func (c deviceCache) admits(addr netip.Addr) *report.Unavailable {
 	switch {
 	case c.err != nil:
 		return c.err
@@ -81,7 +81,7 @@ var errLoopback = unavailable(report.NoRoute,
 	"no RDMA route: the loopback interface has no RDMA device; use the address of an interface that has one")
 
 func (e *Engine) lookUp(name string) (verbs.DeviceInfo, error) {
-	c := e.takeCensus(true)
+	c := e.listDevices(true)
 	if c.err != nil {
 		return verbs.DeviceInfo{}, c.err
 	}
@@ -104,7 +104,7 @@ func (e *Engine) Watch() error {
 	defer e.tasks.Done()
 	e.mu.Lock()
 	e.watching = true
-	e.windClock()
+	e.startClock()
 	e.mu.Unlock()
 	return e.openAll()
 }
@@ -121,7 +121,7 @@ func (e *Engine) rescan() {
 }
 
 func (e *Engine) openAll() error {
-	c := e.takeCensus(true)
+	c := e.listDevices(true)
 	if c.err != nil {
 		return c.err
 	}

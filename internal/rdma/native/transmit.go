@@ -1,4 +1,4 @@
-package rdma
+package native
 
 import (
 	"github.com/verbline/verbline/internal/link"
@@ -16,63 +16,60 @@ const (
 	framesSize    = baseOutOffset + baseWindow
 )
 
-// A work request's ID is the connection's tag, this bit, and for a send its
-// sequence number.
-const (
-	idReceive = 1 << 32
-	tagShift  = 33
-)
+// Progress implements rdma.Session.
+func (c *conn) Progress() {
+	if c.Ready() {
+		c.PostReceives(c.credits.repost())
+		c.transmit()
+	}
+}
 
 // transmit posts all that is due and allowed, in one call of the driver. It is
 // the only place that posts sends, and runs after every change that may let one
-// go. The caller holds mu.
+// go. The caller holds the lock.
+//
+// Data and operations leave one slot of the send queue free for other requests.
 func (c *conn) transmit() {
-	if c.fault != nil || !c.speaking {
+	if !c.Ready() {
 		return
 	}
-	c.queueOperations()
-	for more := true; more; {
-		more = c.queueControl() || c.queueData()
+	for c.operations.Waiting() && !c.tx.closing && c.queue.Room() > 1 {
+		piece, work, ok := c.operations.Next(c.keepalive.due)
+		if !ok {
+			break
+		}
+		c.queue.push(request{kind: requestPiece, piece: piece}, true, work)
 	}
-	if c.ackDue() && c.mayControl() {
+	for more := true; more; {
+		more = c.queueOther() || c.queueData()
+	}
+	if (c.ackDue || c.credits.due() || c.rx.due() || c.control.due()) && c.maySendOther() {
 		c.queueFrame(header{kind: frameAck}, nil)
 	}
 	c.queueProbe()
-	if len(c.batch) == 0 {
-		return
-	}
-	c.counts.posts++
-	c.counts.requests += uint64(len(c.batch))
-	_, err := c.qp.PostSend(c.batch)
-	c.batch = c.batch[:0]
-	if err != nil {
-		c.failLocked(driverFault("post a send", err))
-	}
+	c.PostSends()
 }
 
-func (c *conn) ackDue() bool {
-	return c.tx.greet || c.credits.due() || c.rx.due() || c.notes.due()
-}
+// maySendOther reports whether a frame that is not data may be sent.
+func (c *conn) maySendOther() bool { return c.credits.allowOther() && c.queue.allowsFrame(0) }
 
-func (c *conn) mayControl() bool { return c.credits.allowControl() && c.queue.allowsFrame(1, true) }
-
-// queueControl queues the most urgent frame that is not data, if there is one.
-func (c *conn) queueControl() bool {
+// queueOther queues the most urgent frame that is not data, if there is one.
+func (c *conn) queueOther() bool {
 	tx := &c.tx
-	if tx.closed || !c.mayControl() {
+	if tx.closed || !c.maySendOther() {
 		return false
 	}
 	switch {
 	case c.rx.closed && !tx.closing:
 		return false
-	case c.rx.closed, tx.closing && tx.posted == tx.committed && c.notes.out.count == 0:
+	case c.rx.closed, tx.closing && tx.posted == tx.committed && c.control.out.count == 0:
 		tx.ended, tx.closed = true, true
 		c.queueFrame(header{kind: frameClose}, nil)
 		// On iWARP a send completes when it has left. Only an answer proves arrival.
-		c.liveness.probeDue = c.device.iwarp()
-	case c.notes.out.count > 0:
-		note := c.notes.out.pop()
-		c.queueFrame(header{kind: frameNote, length: uint32(len(note))}, note)
+		c.keepalive.due = c.iwarp
+	case c.control.out.count > 0:
+		message := c.control.out.pop()
+		c.queueFrame(header{kind: frameControl, length: uint32(len(message))}, message)
 	case c.rx.offer.stage == offerDue:
 		c.queueOffer()
 	case tx.ending && !tx.ended && tx.posted == tx.committed:
@@ -94,11 +91,11 @@ func (c *conn) queueData() bool {
 	}
 	limit := maxPayload
 	if tx.staging != nil {
-		limit = min(tx.piece(), c.device.maxMessage)
+		limit = min(tx.piece(), c.Device().MaxMessage())
 	}
 	offset, n := tx.next(limit)
 	write := n > maxPayload
-	if !c.queue.allowsFrame(1, false) || write && !c.queue.allows(2, false) {
+	if !c.queue.allowsFrame(1) || write && c.queue.Room() < 3 {
 		return false
 	}
 	h := header{kind: frameData, length: uint32(n), partial: tx.post(n, write)}
@@ -110,9 +107,9 @@ func (c *conn) queueData() bool {
 		c.queueFrame(h, tx.ring[offset:offset+n])
 		return true
 	}
-	c.queueRequest(request{kind: requestWrite}, false, verbs.SendRequest{
+	c.queue.push(request{kind: requestWrite}, false, verbs.SendRequest{
 		Opcode:     verbs.Write,
-		Local:      tx.staging.buffer(offset, n),
+		Local:      tx.staging.Buffer(offset, n),
 		RemoteAddr: tx.target.Addr + uint64(offset),
 		RKey:       tx.target.RKey,
 	})
@@ -123,64 +120,58 @@ func (c *conn) queueData() bool {
 
 // queueFrame completes h with all that the peer is owed, and queues the SEND.
 func (c *conn) queueFrame(h header, payload []byte) {
-	h.credits, h.notes, h.consumed = c.credits.spend(), c.notes.report(), c.rx.consumed
-	c.rx.reported, c.tx.greet = c.rx.consumed, false
+	h.credits, h.taken, h.consumed = c.credits.spend(), c.control.report(), c.rx.consumed
+	c.rx.reported, c.ackDue = c.rx.consumed, false
 
 	offset := sendOffset + c.queue.takeBuffer()*frameSize
-	buffer := c.frames.mem[offset : offset+frameSize]
+	buffer := c.frames.Bytes[offset : offset+frameSize]
 	h.put(buffer)
 	size := headerSize + copy(buffer[headerSize:], payload)
 
-	work := verbs.SendRequest{Opcode: verbs.Send, Local: c.frames.buffer(offset, size)}
-	if size <= c.inline {
+	work := verbs.SendRequest{Opcode: verbs.Send, Local: c.frames.Buffer(offset, size)}
+	if size <= c.Inline() {
 		work.Flags = verbs.Inline
 	}
 	r := request{kind: requestFrame, through: c.tx.posted, last: h.kind == frameClose}
 	if h.kind == frameWritten {
 		r.kind = requestWritten
 	}
-	c.queueRequest(r, r.last || h.kind == frameWritten || h.kind == frameEnd, work)
+	c.queue.push(r, r.last || h.kind == frameWritten || h.kind == frameEnd, work)
 }
 
-func (c *conn) queueRequest(r request, signal bool, work verbs.SendRequest) {
-	sequence, signaled := c.queue.push(r, signal)
-	work.ID = c.tag | uint64(sequence)
-	if signaled {
-		work.Flags |= verbs.Signaled
-	}
-	c.batch = append(c.batch, work)
-}
-
-// sent retires the request with this sequence number, and those before it.
-func (c *conn) sent(sequence uint32) {
-	for c.queue.outstanding(sequence) {
-		r := c.queue.pop()
+// Sent implements rdma.Session.
+func (c *conn) Sent(sequence uint32) {
+	for r, ok := c.queue.Pop(sequence); ok; r, ok = c.queue.Pop(sequence) {
 		switch r.kind {
 		case requestWrite:
 		case requestFrame, requestWritten:
+			c.queue.frames--
 			if r.kind == requestWritten {
 				c.tx.wrote(r.through)
+				c.Notify(link.Send)
 				c.dropEndedStaging()
 			}
-			if !c.device.iwarp() {
+			if !c.iwarp {
 				c.arrived(r)
 			}
 		case requestProbe:
-			c.liveness.probing = false
-			c.remote.fetches--
+			c.keepalive.posted = false
+			c.operations.Probed()
 			c.arrived(r)
-		case requestRemote, requestFetch:
-			c.operated(r)
+		case requestPiece:
+			if c.operations.Completed(r.piece) {
+				c.Heard()
+			}
 		}
 	}
 }
 
-// arrived notes that the peer's device has all that was posted up to r.
+// arrived records that the peer's device has all that was posted up to r.
 func (c *conn) arrived(r request) {
-	c.liveness.silent = 0
+	c.Heard()
 	c.tx.delivered = r.through
-	if r.last {
-		c.tx.closeAcknowledged = true
-		c.bells[link.Send].ring(bellNews)
+	c.tx.closeAcknowledged = c.tx.closeAcknowledged || r.last
+	if c.tx.closing {
+		c.Notify(link.Send)
 	}
 }

@@ -1,24 +1,25 @@
-package rdma
+package native
 
 import (
 	"errors"
 	"fmt"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/verbs"
 )
 
 // The sender drives every change of window. To grow, it pins its staging ring,
 // asks, and switches once the receiver has pinned and offered a window. To
-// shrink it only switches. Pinning is slow, so it happens in a chore while
-// data goes on flowing. Everything here runs under conn.mu, except the chores.
+// shrink it only switches. Pinning is slow, so it happens in the background while
+// data goes on flowing. Everything here runs under the endpoint's lock.
 
 type growthStage uint8
 
 const (
 	growthNone    growthStage = iota
-	growthPinning             // a chore pins the staging ring
-	growthPinned              // the question is due
+	growthPinning             // the staging ring is being pinned
+	growthPinned              // the Ask frame is due
 	growthAsked
 	growthGranted // the switch is due, and Reserve lends nothing until then
 )
@@ -27,7 +28,7 @@ const (
 type growth struct {
 	stage   growthStage
 	size    int
-	staging *area
+	staging *rdma.Memory
 	target  link.Key
 }
 
@@ -40,52 +41,10 @@ const (
 	offerMade
 )
 
-// offer is the receiver's answer to a question.
+// offer is the receiver's answer to an Ask frame.
 type offer struct {
-	stage offerStage
-	area  *area // nil refuses
-}
-
-// chore runs work on another goroutine, unless the connection has stopped.
-func (c *conn) chore(work func()) {
-	if c.fault == nil {
-		c.chores.Go(func() { c.engine.control(work) })
-	}
-}
-
-// pinWindow calls then, under mu, with a new window or with nil.
-func (c *conn) pinWindow(size int, access verbs.Access, then func(*area)) {
-	c.chore(func() {
-		a := c.device.newWindow(c.tenant, size, access)
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if a != nil {
-			c.areas[a] = struct{}{}
-			c.counts.grown++
-		} else {
-			c.counts.notGrown++
-		}
-		then(a)
-		c.transmit()
-	})
-}
-
-// leaveWindow unpins a, which may be nil, and unless keep also unmaps it. What
-// is left undone falls to teardown and Free.
-func (c *conn) leaveWindow(a *area, keep bool) {
-	if a == nil {
-		return
-	}
-	c.chore(func() {
-		if keep {
-			a.unpin()
-			return
-		}
-		a.free()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		delete(c.areas, a)
-	})
+	stage  offerStage
+	pinned *rdma.Memory // nil refuses
 }
 
 func (c *conn) considerGrowth() {
@@ -95,7 +54,7 @@ func (c *conn) considerGrowth() {
 		return
 	}
 	tx.growth = growth{stage: growthPinning, size: size}
-	c.pinWindow(size, 0, func(a *area) {
+	c.PinWindow(size, 0, func(a *rdma.Memory) {
 		tx.growth.stage, tx.growth.staging = growthPinned, a
 		if a == nil || tx.ending {
 			c.abandonGrowth()
@@ -104,7 +63,7 @@ func (c *conn) considerGrowth() {
 }
 
 func (c *conn) abandonGrowth() {
-	c.leaveWindow(c.tx.growth.staging, false)
+	c.DropWindow(c.tx.growth.staging, false)
 	c.tx.growth = growth{}
 	c.tx.demand.rest = restPeriods
 }
@@ -121,17 +80,17 @@ func (c *conn) queueResize() bool {
 	case tx.lent || !tx.drained():
 		return false
 	case next.stage == growthGranted:
-		tx.ring = next.staging.mem
+		tx.ring = next.staging.Bytes
 	case next.stage == growthNone && tx.staging != nil && tx.demand.over() && tx.settled():
-		tx.ring = c.frames.mem[baseOutOffset:][:baseWindow]
+		tx.ring = c.frames.Bytes[baseOutOffset:][:baseWindow]
 	default:
 		return false
 	}
-	c.leaveWindow(tx.staging, false)
+	c.DropWindow(tx.staging, false)
 	tx.staging, tx.target, tx.growth, tx.demand = next.staging, next.target, growth{}, demand{}
 	tx.switchTo(len(tx.ring))
 	c.queueFrame(header{kind: frameSwitch, length: uint32(next.size)}, nil)
-	c.bells[link.Send].ring(bellNews)
+	c.Notify(link.Send)
 	return true
 }
 
@@ -156,8 +115,8 @@ func (c *conn) dropEndedStaging() {
 	if !tx.ended || tx.writes > 0 {
 		return
 	}
-	c.leaveWindow(tx.staging, tx.lent)
-	c.leaveWindow(tx.growth.staging, false)
+	c.DropWindow(tx.staging, tx.lent)
+	c.DropWindow(tx.growth.staging, false)
 	tx.staging, tx.growth.staging = nil, nil
 }
 
@@ -173,7 +132,7 @@ func (c *conn) asked(size uint32) error {
 		return nil
 	}
 	o.stage = offerPinning
-	c.pinWindow(int(size), verbs.LocalWrite|verbs.RemoteWrite, func(a *area) {
+	c.PinWindow(int(size), verbs.LocalWrite|verbs.RemoteWrite, func(a *rdma.Memory) {
 		*o = offer{offerDue, a}
 		if c.rx.ended {
 			c.withdrawOffer()
@@ -186,36 +145,36 @@ func (c *conn) queueOffer() {
 	var key [offerSize]byte
 	h, o := header{kind: frameOffer}, &c.rx.offer
 	o.stage = offerNone
-	if o.area != nil {
-		o.stage, h.length = offerMade, uint32(len(o.area.mem))
-		order.PutUint64(key[:], o.area.addr)
-		order.PutUint32(key[8:], o.area.rkey)
+	if o.pinned != nil {
+		o.stage, h.length = offerMade, uint32(len(o.pinned.Bytes))
+		order.PutUint64(key[:], o.pinned.Key().Addr)
+		order.PutUint32(key[8:], o.pinned.Key().RKey)
 	}
 	c.queueFrame(h, key[:])
 }
 
 func (c *conn) withdrawOffer() {
-	c.leaveWindow(c.rx.offer.area, false)
+	c.DropWindow(c.rx.offer.pinned, false)
 	c.rx.offer = offer{}
 }
 
 func (c *conn) switched(size uint32) error {
 	rx := &c.rx
-	ring, next := c.frames.mem[baseInOffset:][:baseWindow], rx.offer.area
+	ring, next := c.frames.Bytes[baseInOffset:][:baseWindow], rx.offer.pinned
 	switch {
-	case size == 0 && rx.offer.stage == offerNone && rx.area != nil:
-	case rx.offer.stage == offerMade && uint64(size) == uint64(len(next.mem)):
-		ring = next.mem
+	case size == 0 && rx.offer.stage == offerNone && rx.pinned != nil:
+	case rx.offer.stage == offerMade && uint64(size) == uint64(len(next.Bytes)):
+		ring = next.Bytes
 	default:
 		return fmt.Errorf("it switched to a window of %d bytes that was not on offer", size)
 	}
 	if err := rx.switchTo(len(ring)); err != nil {
 		return err
 	}
-	rx.previousRing, rx.previousArea = rx.ring, rx.area
-	rx.ring, rx.area, rx.offer = ring, next, offer{}
+	rx.previousRing, rx.previousPinned = rx.ring, rx.pinned
+	rx.ring, rx.pinned, rx.offer = ring, next, offer{}
 	if rx.behind() {
-		c.leaveWindow(rx.previousArea, true) // every WRITE to it came before this frame
+		c.DropWindow(rx.previousPinned, true) // every WRITE to it came before this frame
 	}
 	c.dropReadWindows()
 	return nil
@@ -224,12 +183,12 @@ func (c *conn) switched(size uint32) error {
 // dropReadWindows frees the windows that hold nothing unread and get no more.
 func (c *conn) dropReadWindows() {
 	rx := &c.rx
-	if rx.previousArea != nil && !rx.behind() {
-		c.leaveWindow(rx.previousArea, false)
-		rx.previousRing, rx.previousArea = nil, nil
+	if rx.previousPinned != nil && !rx.behind() {
+		c.DropWindow(rx.previousPinned, false)
+		rx.previousRing, rx.previousPinned = nil, nil
 	}
-	if rx.area != nil && rx.ended && rx.consumed == rx.visible {
-		c.leaveWindow(rx.area, false)
-		rx.ring, rx.area = nil, nil
+	if rx.pinned != nil && rx.ended && rx.consumed == rx.visible {
+		c.DropWindow(rx.pinned, false)
+		rx.ring, rx.pinned = nil, nil
 	}
 }

@@ -1,4 +1,4 @@
-package rdma
+package native
 
 import "fmt"
 
@@ -9,7 +9,7 @@ const (
 
 // credits counts receive buffers. Every frame spends one of the peer's. They
 // come back as soon as the frame is dispatched, whether or not anybody reads:
-// the window, not this, is what a slow reader holds back.
+// a slow reader holds back the window, and not the credits.
 //
 // Data leaves two credits, and other frames one. The last is only for a frame
 // that returns half of this side's buffers, so a side with none has always
@@ -23,7 +23,7 @@ type credits struct {
 
 func (c *credits) allowData() bool { return c.have > 2 }
 
-func (c *credits) allowControl() bool { return c.have > 1 || c.have == 1 && c.due() }
+func (c *credits) allowOther() bool { return c.have > 1 || c.have == 1 && c.due() }
 
 // due reports whether enough is owed to send a frame for that alone.
 func (c *credits) due() bool { return c.owed >= c.depth/2 }

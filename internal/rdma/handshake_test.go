@@ -1,4 +1,4 @@
-package rdma
+package rdma_test
 
 import (
 	"net/netip"
@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/verbline/verbline/internal/rdma"
+	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -41,7 +43,7 @@ type (
 	}
 )
 
-func (t *tap) install(c *Config) {
+func (t *tap) install(c *rdma.Config) {
 	t.Driver, t.attrs = c.Driver, map[verbs.QPState]verbs.QPAttr{}
 	c.Driver = t
 }
@@ -93,14 +95,14 @@ func (q tapQP) Close() error {
 }
 
 func TestSettingsReachBothQueuePairs(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		var dialer, acceptor tap
-		client := w.addHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 8}, dialer.install, func(c *Config) {
+		client := w.AddHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 8}, dialer.install, func(c *rdma.Config) {
 			c.RetryCount, c.RNRRetryCount, c.TOS, c.AckTimeout = 5, 4, 104, 67*time.Millisecond
 		})
-		server := w.addHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 2}, acceptor.install)
-		l := server.listen(t)
-		exchange(t, client.dial(t, l.Addr()), accept(t, l))
+		server := w.AddHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 2}, acceptor.install)
+		l := server.ListenAnywhere(t)
+		Exchange(t, client.MustDial(t, l.Addr()), Accept(t, l))
 
 		type terms struct{ retries, rnrRetries, ackTimeout, issues, answers uint8 }
 		for side, want := range map[*tap]terms{&dialer: {5, 7, 14, 2, 8}, &acceptor: {5, 4, 17, 8, 2}} {
@@ -110,7 +112,7 @@ func TestSettingsReachBothQueuePairs(t *testing.T) {
 			if got := (terms{rts.RetryCount, rts.RNRRetryCount, rts.AckTimeout, rts.InitiatorDepth, rtr.ResponderResources}); got != want {
 				t.Errorf("got %+v, want %+v", got, want)
 			}
-			if rtr.RNRTimer != rnrTimer || rtr.Mask&verbs.AttrRNRTimer == 0 || rtr.Path.TrafficClass != 104 {
+			if rtr.RNRTimer != rdma.RNRTimer || rtr.Mask&verbs.AttrRNRTimer == 0 || rtr.Path.TrafficClass != 104 {
 				t.Errorf("RTR has %+v", rtr)
 			}
 		}
@@ -118,16 +120,16 @@ func TestSettingsReachBothQueuePairs(t *testing.T) {
 }
 
 func TestDisconnectionOvertakesTheData(t *testing.T) {
-	simulate(t, options{}, func(t *testing.T, w *world) {
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		late := &tap{lag: 200 * time.Millisecond}
-		l := w.addHost(simnet.Profile{}, late.install).listenOn(t, netip.MustParseAddrPort("0.0.0.0:1"))
-		a := w.client.dial(t, netip.MustParseAddrPort("192.0.2.3:1"))
-		write(t, a, pattern()[:5000])
-		pass(0)
-		a.link.fail(faultClosed)
-		pass(2 * time.Second)
-		b := accept(t, l)
-		check(t, read(b, pattern()[:5000]))
-		wantError(t, readError(b), syscall.ECONNRESET)
+		l := w.AddHost(simnet.Profile{}, late.install).ListenOn(t, netip.MustParseAddrPort("0.0.0.0:1"))
+		a := w.Client.MustDial(t, netip.MustParseAddrPort("192.0.2.3:1"))
+		Write(t, a, Pattern()[:5000])
+		Pass(0)
+		a.Link.Reset()
+		Pass(2 * time.Second)
+		b := Accept(t, l)
+		Check(t, Read(b, Pattern()[:5000]))
+		WantError(t, ReadError(b), syscall.ECONNRESET)
 	})
 }

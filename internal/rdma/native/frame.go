@@ -1,4 +1,4 @@
-package rdma
+package native
 
 import (
 	"fmt"
@@ -20,7 +20,7 @@ const (
 	frameAck     frameKind = iota + 1 // nothing more
 	frameData                         // length stream bytes follow
 	frameWritten                      // length stream bytes have been written to the window
-	frameNote                         // a note of length bytes follows
+	frameControl                      // a control message of length bytes follows
 	frameAsk                          // asks for a window of length bytes
 	frameOffer                        // grants it, with address and key; length 0 refuses
 	frameSwitch                       // later bytes go to the offered window; length 0 is the base one
@@ -35,13 +35,13 @@ type header struct {
 	kind     frameKind
 	partial  bool  // the bytes stay hidden until a frame without this
 	credits  uint8 // receives posted again
-	notes    uint8 // notes taken
+	taken    uint8 // control messages taken
 	length   uint32
 	consumed uint64 // stream bytes read so far
 }
 
 func (h header) put(b []byte) {
-	b[0], b[1], b[2], b[3] = uint8(h.kind), 0, h.credits, h.notes
+	b[0], b[1], b[2], b[3] = uint8(h.kind), 0, h.credits, h.taken
 	if h.partial {
 		b[1] = flagPartial
 	}
@@ -58,7 +58,7 @@ func parseFrame(b []byte) (header, []byte, error) {
 		kind:     frameKind(b[0]),
 		partial:  b[1] == flagPartial,
 		credits:  b[2],
-		notes:    b[3],
+		taken:    b[3],
 		length:   order.Uint32(b[4:]),
 		consumed: order.Uint64(b[8:]),
 	}
@@ -70,7 +70,7 @@ func parseFrame(b []byte) (header, []byte, error) {
 		want, valid = h.length, h.length > 0 && b[1] <= flagPartial
 	case frameWritten:
 		valid = h.length > 0 && b[1] <= flagPartial
-	case frameNote:
+	case frameControl:
 		want, valid = h.length, valid && h.length <= link.MaxControl
 	case frameOffer:
 		want = offerSize

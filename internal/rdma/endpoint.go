@@ -1,0 +1,122 @@
+package rdma
+
+import (
+	"net/netip"
+	"sync"
+
+	"github.com/verbline/verbline/internal/cqpool"
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/wait"
+	"github.com/verbline/verbline/quota"
+)
+
+// An Endpoint is one end of a connection, as every protocol needs it: a queue
+// pair with its handshake, its room in a completion queue, its pinned memory and
+// quota charges, its faults and its teardown. A Session supplies the protocol.
+//
+// One mutex guards the endpoint and its session. Completions are dispatched
+// under it, so nobody holds it across a wait, an allocation on the device, or a
+// call of Spin, Park or Unpark. The caller of a method holds it, unless the
+// method's comment says otherwise or the result is fixed by set-up.
+type Endpoint struct {
+	engine   *Engine
+	session  Session
+	tenant   *quota.Group
+	listener *Listener          // nil for the dialer
+	steps    chan verbs.CMEvent // the dialer's progress
+	id       verbs.ID
+	tag      uint64 // marks its work requests, since queue pair numbers are reused
+
+	// tasks counts the goroutines that allocate or free for the endpoint, of which
+	// set-up is the first. None starts once fault is set, and teardown waits for all.
+	tasks    sync.WaitGroup
+	stopping chan struct{} // closed when fault is set
+	drained  wait.Signal   // the completion queue holds no more messages for it
+	done     chan struct{} // closed when the device holds nothing of it
+
+	waiters [2]waiter // for each link.Direction
+
+	sync.Mutex // guards the rest
+
+	// Fixed by set-up.
+	needs    Needs // with the depths that the device allows
+	device   *Device
+	route    verbs.Route
+	mtu      int
+	reads    int // how many READs and atomics may be outstanding
+	slot     *cqpool.Slot
+	qp       verbs.QP
+	inline   int
+	receives *Memory
+	charges  []*quota.Charge
+	retries  uint8 // the dialer's, which governs both ends
+
+	// unanswered marks an iWARP dial that was given up. The kernel destroys its
+	// objects only once the provider gives up too.
+	unanswered bool
+
+	connected    bool   // the queue pair can receive
+	disconnected bool   // by this side
+	established  bool   // the queue pair may send
+	owned        bool   // by a user, who calls Free
+	fault        *fault // why it stopped
+	err          error  // what calls return, once all that arrived has been seen
+	silent       int    // clock ticks since the peer last gave a sign of life
+
+	posted   int // receives that have not completed
+	next     int // the receive buffer that the next message arrives in
+	batch    []verbs.SendRequest
+	reposts  []verbs.RecvRequest
+	mappings map[*Memory]struct{} // those that are still mapped
+	counts   counts
+}
+
+// newEndpoint returns an endpoint whose first task, set-up, has begun. The
+// caller has called Engine.begin for it. Only a fault ends it.
+func (e *Engine) newEndpoint(protocol Protocol, tenant *quota.Group, listener *Listener) *Endpoint {
+	ep := &Endpoint{
+		engine:   e,
+		tenant:   e.payer(tenant),
+		listener: listener,
+		tag:      e.tags.Add(1) << tagShift,
+		stopping: make(chan struct{}),
+		drained:  wait.NewSignal(),
+		done:     make(chan struct{}),
+		mappings: map[*Memory]struct{}{},
+		retries:  e.config.RetryCount,
+	}
+	ep.waiters[link.Recv].signal, ep.waiters[link.Send].signal = wait.NewSignal(), wait.NewSignal()
+	ep.session, ep.needs = protocol.NewSession(ep)
+	ep.tasks.Add(1)
+	return ep
+}
+
+// Device returns the device that carries the connection.
+func (ep *Endpoint) Device() *Device { return ep.device }
+
+// Dialed reports whether this side dialed.
+func (ep *Endpoint) Dialed() bool { return ep.listener == nil }
+
+// Depths returns the sizes of the two queues, and how many READs and atomics
+// may be outstanding. The last is known only once the endpoint is Ready.
+func (ep *Endpoint) Depths() (sends, receives, reads int) {
+	return ep.needs.Sends, ep.needs.Receives, ep.reads
+}
+
+// MTU returns the MTU of the local port.
+func (ep *Endpoint) MTU() int { return ep.mtu }
+
+// Inline returns the most bytes that a request may carry inline.
+func (ep *Endpoint) Inline() int { return ep.inline }
+
+// Ready reports whether requests may be posted.
+func (ep *Endpoint) Ready() bool { return ep.established && ep.fault == nil }
+
+func (ep *Endpoint) addrs() link.Addrs {
+	return link.Addrs{Local: ep.route.Local, Remote: ep.route.Remote}
+}
+
+func unmap(addr netip.AddrPort) netip.AddrPort {
+	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
+}

@@ -1,0 +1,197 @@
+package rdma
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"syscall"
+	"time"
+
+	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/quota"
+)
+
+const (
+	maxRetries = 7
+	minMTU     = 256
+	wantInline = 128 // mlx5 pins its send queue, whose entries double in size above 188
+	minInline  = 32
+	rnrTimer   = 12 // 0.64 ms, where the connection manager sets 655 ms
+)
+
+// locate finds the device and addresses that the ID has settled on.
+func (ep *Endpoint) locate() error {
+	route, err := ep.id.Route()
+	if err != nil {
+		return err
+	}
+	route.Local, route.Remote = unmap(route.Local), unmap(route.Remote)
+	ep.Lock()
+	defer ep.Unlock()
+	ep.route = route
+	return nil
+}
+
+// build makes the queue pair, in INIT with its receives posted. After a failure,
+// teardown frees what there is.
+func (ep *Endpoint) build() error {
+	d, err := ep.engine.acquire(ep.route.Device, ep.route.Local.Addr())
+	if err != nil {
+		return err
+	}
+	ep.Lock()
+	ep.device = d
+	ep.needs.Receives, ep.needs.Sends = min(ep.needs.Receives, d.Limits.MaxQPRequests), min(ep.needs.Sends, d.Limits.MaxQPRequests)
+	if d.IWARP() {
+		ep.retries = maxRetries // TCP retransmits there, so a low count is never to blame
+		ep.needs.DialerSendsFirst = true
+	}
+	ep.Unlock()
+
+	port, err := d.port(ep.route.Port)
+	if err != nil {
+		return fmt.Errorf("query %s port %d: %w", d.Name, ep.route.Port, err)
+	}
+	if !port.Active {
+		return portDown(d.Name, ep.route.Port)
+	}
+	if err := ep.allocate(); err != nil {
+		return err
+	}
+	if err := d.add(ep, ep.qp.Number()); err != nil {
+		return err
+	}
+	if err := ep.modify(verbs.StateInit, nil); err != nil {
+		return err
+	}
+	ep.Lock()
+	defer ep.Unlock()
+	ep.mtu = port.MTU
+	ep.PostReceives(ep.needs.Receives)
+	return nil
+}
+
+func (ep *Endpoint) allocate() error {
+	d, sends, receives := ep.device, ep.needs.Sends, ep.needs.Receives
+	if err := ep.tenant.Register(d.Name, resources...); err != nil {
+		return err
+	}
+	for _, r := range [...]quota.Resource{quota.Conn, quota.QP} {
+		charge, err := ep.tenant.Charge(d.Name, r, 1)
+		if err != nil {
+			return err
+		}
+		ep.charges = append(ep.charges, charge)
+	}
+	buffers, err := ep.session.Prepare()
+	if err != nil {
+		return err
+	}
+	if ep.slot, err = d.cqs.Reserve(receives+sends, dispatcher{ep}); err != nil {
+		if errors.Is(err, syscall.ENOMEM) {
+			err = d.explain(err, quota.CQ, 0)
+		}
+		return err
+	}
+	qp, err := d.createQP(verbs.QPConfig{CQ: ep.slot.CQ(), SendDepth: sends, RecvDepth: receives})
+	if err != nil {
+		return fmt.Errorf("create a queue pair on %s: %w", d.Name, d.explain(err, quota.QP, 0))
+	}
+	ep.Lock()
+	ep.qp, ep.inline, ep.receives = qp, qp.Inline(), buffers
+	ep.Unlock()
+	ep.slot.Attach(qp.Number())
+	return nil
+}
+
+// createQP steps the inline size down until the device takes it: no query says
+// what it would take.
+func (d *Device) createQP(config verbs.QPConfig) (verbs.QP, error) {
+	config.Inline = int(d.inline.Load())
+	for {
+		qp, err := d.pd.CreateQP(config)
+		if err == nil {
+			d.inline.Store(int32(config.Inline))
+		}
+		if !errors.Is(err, syscall.EINVAL) || config.Inline == 0 {
+			return qp, err
+		}
+		if config.Inline /= 2; config.Inline < minInline {
+			config.Inline = 0
+		}
+	}
+}
+
+// params returns this side's parameters, with the device's own READ depths.
+func (ep *Endpoint) params() verbs.ConnParams {
+	config, limits := &ep.engine.config, ep.device.Limits
+	own := verbs.ConnParams{QP: ep.qp.Number(), RetryCount: config.RetryCount, RNRRetryCount: config.RNRRetryCount}
+	if ep.needs.Reads {
+		own.ResponderResources, own.InitiatorDepth = uint8(min(limits.ResponderResources, 255)), uint8(min(limits.InitiatorDepth, 255))
+	}
+	return own
+}
+
+func (ep *Endpoint) greeting() []byte {
+	ep.Lock()
+	defer ep.Unlock()
+	return ep.session.Greeting()
+}
+
+// agree lowers this side's READ depths to those in the peer's event, and gives
+// the session the peer's private data. It returns the MTU that both ports allow.
+func (ep *Endpoint) agree(own *verbs.ConnParams, theirs verbs.ConnParams) (mtu int, err error) {
+	own.ResponderResources = min(own.ResponderResources, theirs.ResponderResources)
+	own.InitiatorDepth = min(own.InitiatorDepth, theirs.InitiatorDepth)
+	ep.Lock()
+	defer ep.Unlock()
+	ep.reads = int(own.InitiatorDepth)
+	if mtu, err = ep.session.Agree(theirs.Private); err != nil {
+		return 0, &report.Unavailable{Reason: report.Incompatible, Err: err}
+	}
+	if ep.needs.Reads && (own.InitiatorDepth == 0 || own.ResponderResources == 0) {
+		return 0, unavailable(report.Incompatible, "the peer allows no RDMA READ, which keepalives need")
+	}
+	return min(max(ep.mtu, minMTU), cmp.Or(mtu, math.MaxInt)), nil
+}
+
+// activate takes the queue pair to RTS. The connection manager would use the
+// dialer's MTU and READ depths even where the listener has less.
+func (ep *Endpoint) activate(params verbs.ConnParams, mtu int) error {
+	adjust := func(attr *verbs.QPAttr) {
+		attr.PathMTU = min(attr.PathMTU, mtu)
+		attr.ResponderResources = min(attr.ResponderResources, params.ResponderResources)
+		attr.InitiatorDepth = min(attr.InitiatorDepth, params.InitiatorDepth)
+		attr.RNRTimer = rnrTimer
+	}
+	if err := ep.modify(verbs.StateRTR, adjust); err != nil {
+		return err
+	}
+	return ep.modify(verbs.StateRTS, adjust)
+}
+
+func (ep *Endpoint) modify(state verbs.QPState, adjust func(*verbs.QPAttr)) error {
+	attr, err := ep.id.QPAttr(state)
+	if err == nil {
+		if adjust != nil {
+			adjust(&attr)
+		}
+		err = ep.qp.Modify(&attr)
+	}
+	if err != nil {
+		return fmt.Errorf("move a queue pair on %s to state %d: %w", ep.route.Device, state, err)
+	}
+	return nil
+}
+
+// ackTimeoutCode returns the shortest timer, 4.096 µs << code, that lasts d. It
+// may be 1% shorter, so that 537ms means the timer of 536.9 ms.
+func ackTimeoutCode(d time.Duration) uint8 {
+	code := uint8(1)
+	for code < 31 && 4096*time.Nanosecond<<code < d-d/100 {
+		code++
+	}
+	return code
+}

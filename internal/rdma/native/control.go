@@ -1,0 +1,132 @@
+package native
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/wait"
+)
+
+const controlDepth = 8
+
+// A controlRing is a queue of at most controlDepth messages.
+type controlRing struct {
+	first, count int
+	lengths      [controlDepth]uint8
+	bytes        [controlDepth][link.MaxControl]byte
+}
+
+func (r *controlRing) push(message []byte) {
+	i := (r.first + r.count) % controlDepth
+	r.lengths[i] = uint8(copy(r.bytes[i][:], message))
+	r.count++
+}
+
+// pop returns the oldest message, which is valid until the next push.
+func (r *controlRing) pop() []byte {
+	i := r.first
+	r.first, r.count = (i+1)%controlDepth, r.count-1
+	return r.bytes[i][:r.lengths[i]]
+}
+
+// controlMessages have flow control of their own, so that they and the stream never wait
+// for each other's reader.
+type controlMessages struct {
+	in, out controlRing
+	away    int // queued or sent, and not yet reported taken
+	taken   int // and not yet reported
+
+	// A waiter that finds it can go on notifies the next.
+	room, arrival wait.Signal
+}
+
+func (n *controlMessages) due() bool { return n.taken >= controlDepth/2 }
+
+func (n *controlMessages) report() uint8 {
+	taken := n.taken
+	n.taken = 0
+	return uint8(taken)
+}
+
+func (n *controlMessages) returned(count uint8) error {
+	if count == 0 {
+		return nil
+	}
+	if sent := n.away - n.out.count; int(count) > sent {
+		return fmt.Errorf("it took %d control messages and had %d", count, sent)
+	}
+	n.away -= int(count)
+	n.room.Notify()
+	return nil
+}
+
+func (n *controlMessages) arrived(message []byte) error {
+	if n.in.count+n.taken == controlDepth {
+		return errors.New("it sent more control messages than there is room for")
+	}
+	n.in.push(message)
+	n.arrival.Notify()
+	return nil
+}
+
+func (n *controlMessages) wake() {
+	n.room.Notify()
+	n.arrival.Notify()
+}
+
+// SendControl implements link.Fabric.
+func (c *conn) SendControl(ctx context.Context, message []byte) error {
+	if len(message) > link.MaxControl {
+		return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", len(message), link.MaxControl)
+	}
+	c.Lock()
+	defer c.Unlock()
+	for c.usable() == nil && c.control.away == controlDepth {
+		if err := c.await(ctx, c.control.room); err != nil {
+			return err
+		}
+	}
+	c.control.room.Notify()
+	if err := c.usable(); err != nil {
+		return err
+	}
+	c.control.away++
+	c.control.out.push(message)
+	c.transmit()
+	return nil
+}
+
+// ReceiveControl implements link.Fabric. After the peer's Close it gives io.EOF.
+func (c *conn) ReceiveControl(ctx context.Context, into *[link.MaxControl]byte) (int, error) {
+	c.Lock()
+	defer c.Unlock()
+	for c.control.in.count == 0 && c.Err() == nil && !c.rx.closed && !c.tx.closing {
+		if err := c.await(ctx, c.control.arrival); err != nil {
+			return 0, err
+		}
+	}
+	c.control.arrival.Notify()
+	switch {
+	case c.tx.closing:
+		return 0, c.usable()
+	case c.control.in.count > 0:
+		n := copy(into[:], c.control.in.pop())
+		c.control.taken++
+		c.transmit()
+		return n, nil
+	case c.rx.closed:
+		return 0, io.EOF
+	}
+	return 0, c.Err()
+}
+
+// await waits without the lock. It does not Park: a goroutine that waits for control
+// messages all the time would keep the queue armed under every spinning reader.
+func (c *conn) await(ctx context.Context, signal wait.Signal) error {
+	c.Unlock()
+	defer c.Lock()
+	return signal.Wait(ctx)
+}

@@ -1,0 +1,156 @@
+package rdma
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/verbs"
+)
+
+const (
+	// flushWait bounds the wait for flushes, which a dying device may never give.
+	flushWait = time.Second
+	// causeWait is how long the event that explains a stopped queue pair may lag.
+	causeWait = 50 * time.Millisecond
+)
+
+// Reset implements link.Link. The caller does not hold the lock.
+func (ep *Endpoint) Reset() {
+	ep.fail(faultClosed)
+	<-ep.done
+}
+
+// Free implements link.Link. The caller does not hold the lock.
+func (ep *Endpoint) Free() {
+	ep.Lock()
+	defer ep.Unlock()
+	for m := range ep.mappings {
+		m.free()
+	}
+	clear(ep.mappings)
+}
+
+func (ep *Endpoint) fail(f *fault) {
+	ep.Lock()
+	defer ep.Unlock()
+	ep.failLocked(f)
+}
+
+// failLocked stops the connection, and leaves all else to a goroutine. The
+// first fault stands, unless it is vague and a later one says what happened.
+func (ep *Endpoint) failLocked(f *fault) {
+	switch {
+	case ep.fault == nil:
+		ep.fault = f
+		close(ep.stopping)
+		go ep.teardown()
+	case ep.err != nil || f.final || f.event != nil && ep.disconnected:
+	case f.specificity > ep.fault.specificity:
+		ep.fault = f
+	}
+}
+
+// conclude lets calls see the fault. The caller holds the lock.
+func (ep *Endpoint) conclude() {
+	if ep.err == nil {
+		ep.err = ep.describe(ep.fault)
+	}
+	ep.Notify(link.Recv)
+	ep.Notify(link.Send)
+}
+
+// teardown gives back all that the device holds, without waiting for the user.
+// Only the mappings stay, with any unread data, until Free.
+func (ep *Endpoint) teardown() {
+	e := ep.engine
+	defer e.tasks.Done()
+	defer close(ep.done)
+	ep.tasks.Wait()
+
+	if ep.connected {
+		ep.awaitCause()
+		e.throttled(func() {
+			// Either call may fail on a device that is gone, and nothing depends on it.
+			_ = ep.qp.Modify(&verbs.QPAttr{Mask: verbs.AttrState, State: verbs.StateError})
+			_ = ep.id.Disconnect()
+		})
+		ep.drain()
+	}
+	if ep.unanswered {
+		ep.destroy()
+	} else {
+		e.throttled(ep.destroy)
+	}
+	e.closeID(ep.id) // may wait behind an unanswered one, and the driver bounds its threads
+
+	ep.Lock()
+	ep.conclude()
+	owned, orderly := ep.owned, ep.session.Finished() || ep.fault == faultClosed
+	ep.Unlock()
+
+	if ep.device != nil {
+		ep.device.leave(ep)
+	}
+	if !owned {
+		ep.Free()
+		if ep.listener != nil {
+			ep.listener.abandon(ep, orderly)
+		}
+	} else if !orderly {
+		e.emit(ep.event(report.EventConnFailed, ep.err))
+	}
+}
+
+// awaitCause gives a vague fault time to be explained, before this side's own
+// disconnection brings events that would pass for the peer's.
+func (ep *Endpoint) awaitCause() {
+	ep.Lock()
+	if ep.fault.specificity < cause && ep.fault.event == nil {
+		ep.Unlock()
+		time.Sleep(causeWait)
+		ep.Lock()
+	}
+	ep.disconnected = true
+	ep.Unlock()
+}
+
+// drain waits until the messages that the device has acknowledged are dispatched:
+// the news of a disconnection travels apart from them, and may be faster.
+func (ep *Endpoint) drain() {
+	ep.Lock()
+	skip := ep.fault.final || ep.posted == 0
+	ep.Unlock()
+	if skip {
+		return
+	}
+	limit, cancel := context.WithTimeout(context.Background(), flushWait)
+	defer cancel()
+	ep.slot.Park()
+	defer ep.slot.Unpark()
+	if ep.drained.Wait(limit) != nil {
+		ep.slot.Poll()
+	}
+}
+
+// destroy frees the connection's objects, each before those that it uses.
+func (ep *Endpoint) destroy() {
+	if ep.qp != nil {
+		_ = ep.qp.Close() // it is beyond use either way
+	}
+	if ep.slot != nil {
+		ep.slot.Release()
+	}
+	ep.Lock()
+	mappings := slices.Collect(maps.Keys(ep.mappings))
+	ep.Unlock()
+	for _, m := range mappings {
+		m.unpin()
+	}
+	for _, charge := range ep.charges {
+		charge.Release()
+	}
+}

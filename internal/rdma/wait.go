@@ -1,0 +1,67 @@
+package rdma
+
+import (
+	"sync/atomic"
+
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/wait"
+)
+
+// The bits of waiter.state.
+const (
+	changed = 1 << iota // the session's state has changed
+	woken               // somebody has called Wake
+	parked              // the waiter sleeps on its signal, or is about to
+)
+
+// A waiter is the one goroutine that may wait in a direction. While it polls,
+// telling it costs one atomic operation and no lock. It sets parked only if no
+// other bit is set, and whoever then sets the first other bit notifies it.
+type waiter struct {
+	state  atomic.Uint32
+	signal wait.Signal
+	policy wait.Waiter
+}
+
+func (w *waiter) raise(bit uint32) {
+	if w.state.Load()&bit == 0 && w.state.Or(bit) == parked {
+		w.signal.Notify()
+	}
+}
+
+func (w *waiter) raised() bool { return w.state.Load() != 0 }
+
+// Notify tells the waiter of a direction that the session's state has changed.
+func (ep *Endpoint) Notify(d link.Direction) { ep.waiters[d].raise(changed) }
+
+// Seen forgets earlier calls of Notify. The waiter calls it on finding nothing to do.
+func (ep *Endpoint) Seen(d link.Direction) {
+	if w := &ep.waiters[d]; w.state.Load()&changed != 0 {
+		w.state.And(^uint32(changed))
+	}
+}
+
+// Wake implements link.Link. It needs no lock.
+func (ep *Endpoint) Wake(d link.Direction) { ep.waiters[d].raise(woken) }
+
+// Wait implements link.Link. The caller does not hold the lock.
+func (ep *Endpoint) Wait(d link.Direction) {
+	w := &ep.waiters[d]
+	if !w.raised() && !ep.slot.Spin(&w.policy, w.raised) {
+		ep.slot.Park()
+		if w.state.CompareAndSwap(0, parked) {
+			<-w.signal
+		}
+		ep.slot.Unpark()
+	}
+	w.state.Store(0)
+}
+
+// Spin implements link.Fabric.
+func (ep *Endpoint) Spin(w *wait.Waiter, ready func() bool) bool { return ep.slot.Spin(w, ready) }
+
+// Park implements link.Fabric.
+func (ep *Endpoint) Park() { ep.slot.Park() }
+
+// Unpark implements link.Fabric.
+func (ep *Endpoint) Unpark() { ep.slot.Unpark() }
