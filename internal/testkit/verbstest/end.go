@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	patience   = time.Minute
+	waitLimit  = time.Minute
 	memorySize = 512 << 10
 	depth      = 200 // more than a driver is likely to hand its device at once
 	ackTimeout = 16  // 268 ms
@@ -105,7 +105,7 @@ func (e *end) event() verbs.CMEvent {
 			select {
 			case <-e.ready:
 				ok = true
-			case <-time.After(patience):
+			case <-time.After(waitLimit):
 			}
 		}
 		if !ok {
@@ -167,9 +167,9 @@ func (e *end) request(remote netip.AddrPort) {
 	e.id = e.newID()
 	check(e.t, e.id.SetTOS(tos))
 	check(e.t, e.id.SetAckTimeout(ackTimeout))
-	check(e.t, e.id.ResolveAddr(netip.AddrPort{}, remote, patience))
+	check(e.t, e.id.ResolveAddr(netip.AddrPort{}, remote, waitLimit))
 	e.expect(verbs.AddrResolved)
-	check(e.t, e.id.ResolveRoute(patience))
+	check(e.t, e.id.ResolveRoute(waitLimit))
 	e.expect(verbs.RouteResolved)
 	e.open()
 	check(e.t, e.id.Connect(e.terms))
@@ -247,7 +247,7 @@ func oneSided(id uint64, opcode verbs.Opcode, local verbs.Buffer, remote verbs.M
 
 func (e *end) notified() verbs.CQ {
 	e.t.Helper()
-	defer time.AfterFunc(patience, e.channel.Interrupt).Stop()
+	defer time.AfterFunc(waitLimit, e.channel.Interrupt).Stop()
 	cq, err := e.channel.Wait()
 	if err != nil {
 		e.t.Fatalf("waiting for a completion: %v", err)

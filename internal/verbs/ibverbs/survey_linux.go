@@ -48,14 +48,14 @@ func (h host) survey(list lister) ([]candidate, error) {
 	candidates := make([]candidate, len(names))
 	for i, name := range names {
 		info := h.describe(name)
-		candidates[i] = candidate{info, h.obstacle(info, nodes[name], known, listErr)}
+		candidates[i] = candidate{info, h.whyUnusable(info, nodes[name], known, listErr)}
 	}
 	return candidates, nil
 }
 
-// obstacle returns the first thing in the way of using a device. The library
+// whyUnusable returns the first reason why a device cannot be used. The library
 // leaves a device out for most of these without saying which.
-func (h host) obstacle(info verbs.DeviceInfo, node string, known []identity, listErr error) error {
+func (h host) whyUnusable(info verbs.DeviceInfo, node string, known []identity, listErr error) error {
 	if info.Transport == 0 {
 		return fmt.Errorf("%w: %s has no reliable connections; an InfiniBand, RoCE or iWARP adapter is needed", verbs.ErrNoDevice, info.Name)
 	}
@@ -89,7 +89,7 @@ func nodeError(path, module string, err error) error {
 	return &fs.PathError{Op: "open", Path: path, Err: err}
 }
 
-// usable returns the devices that can be opened or, with none, the obstacle of the first.
+// usable returns the devices that can be opened or, with none, why the first cannot.
 func (h host) usable(list lister) (devices []verbs.DeviceInfo, err error) {
 	candidates, err := h.survey(list)
 	for _, c := range candidates {
@@ -104,7 +104,7 @@ func (h host) usable(list lister) (devices []verbs.DeviceInfo, err error) {
 	return devices, nil
 }
 
-// find returns one device, or its obstacle.
+// find returns one device, or why it cannot be used.
 func (h host) find(list lister, name string) (verbs.DeviceInfo, error) {
 	candidates, err := h.survey(list)
 	for _, c := range candidates {

@@ -103,15 +103,10 @@ func (h host) pathMTU(transport verbs.Transport, netdev string) int {
 	if err != nil || transport == verbs.InfiniBand {
 		return 0
 	}
-	if transport == verbs.RoCE {
-		room -= 96 // the largest set of headers
+	if transport == verbs.IWARP {
+		room += verbs.RoCEHeaders // the kernel sets nothing aside for iWARP
 	}
-	for mtu := 4096; mtu >= 256; mtu /= 2 {
-		if mtu <= room {
-			return mtu
-		}
-	}
-	return 0
+	return verbs.RoCEMTU(room)
 }
 
 // counters sums, over the ports, the driver's own counters and the standard

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
 
@@ -150,6 +151,7 @@ func (b *sendBatch) describe(r *run, h *mmsghdr, m *message) {
 // send never waits, so that one peer cannot hold up the others. What the
 // kernel refuses is lost, as on a congested link, and the protocol recovers.
 func (b *sendBatch) send() {
+	sys.RaceRelease() // sendmmsg bypasses package syscall, which would do this
 	for i := range b.runs {
 		b.describe(&b.runs[i], &b.headers[i], &b.messages[i])
 	}

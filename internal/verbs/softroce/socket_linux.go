@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/hostaddr"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
@@ -166,6 +167,7 @@ func (s *socket) Serve(deliver func([]Datagram)) {
 				time.Sleep(time.Millisecond)
 			}
 		}
+		sys.RaceAcquire()
 		deliver(in.datagrams)
 	}
 }
