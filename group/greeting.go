@@ -69,13 +69,13 @@ func readHello(r io.Reader) (hello, []byte, error) {
 	return h, b, nil
 }
 
-// A badge is how a rank shows that it belongs. The secret never travels.
-type badge struct {
+// credentials let a rank prove that it belongs to the job. The secret never travels.
+type credentials struct {
 	rank, size int
 	secret     []byte
 }
 
-func (b badge) hello() []byte {
+func (b credentials) hello() []byte {
 	h := hello{size: uint32(b.size), rank: uint32(b.rank)}
 	rand.Read(h.nonce[:])
 	return h.encode()
@@ -90,7 +90,7 @@ func sign(secret []byte, parts ...[]byte) []byte {
 	return mac.Sum(nil)
 }
 
-func (b badge) checkSize(peer hello) error {
+func (b credentials) checkSize(peer hello) error {
 	if peer.size != uint32(b.size) {
 		return fmt.Errorf("rank %d is in a group of %d, and rank %d in a group of %d; WORLD_SIZE must be the same at every rank",
 			peer.rank, peer.size, b.rank, b.size)
@@ -99,7 +99,7 @@ func (b badge) checkSize(peer hello) error {
 }
 
 // greet is the dialer's half of the greeting.
-func (b badge) greet(conn io.ReadWriter, rank int) error {
+func (b credentials) greet(conn io.ReadWriter, rank int) error {
 	mine := b.hello()
 	if _, err := conn.Write(mine); err != nil {
 		return err
@@ -131,7 +131,7 @@ func (b badge) greet(conn io.ReadWriter, rank int) error {
 
 // answer is the listener's half. Once the peer has proved its rank, and before
 // it hears the verdict, admit decides on it.
-func (b badge) answer(conn io.ReadWriter, admit func(rank int) bool) error {
+func (b credentials) answer(conn io.ReadWriter, admit func(rank int) bool) error {
 	peer, theirs, err := readHello(conn)
 	if err != nil {
 		return err

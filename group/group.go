@@ -41,8 +41,8 @@ type Group struct {
 	loopback chan []byte // messages to this rank itself, without a mesh
 
 	// These two are nil if the mesh holds the whole group.
-	remotes *remotes
-	roster  *roster
+	remotes    *remotes
+	membership *membership
 
 	inbox    inbox
 	launcher *pmi.Client // or nil
@@ -116,19 +116,19 @@ func (g *Group) Send(ctx context.Context, to int, msg []byte) error {
 // Barrier waits until every rank has called it as often as this one. It does
 // not wait for messages, and unread ones do not hold it up.
 //
-// A call that its context ends while it waits has still arrived, so the others
-// may pass. The next call waits for that same barrier.
+// If ctx ends while Barrier waits, the other ranks still count this rank as
+// having entered, so they may pass. The next call waits for that same barrier.
 //
 // The error is a [*RankError] if a rank has left or died without arriving. No
 // later barrier can succeed.
 func (g *Group) Barrier(ctx context.Context) error {
-	if g.roster == nil {
+	if g.membership == nil {
 		if g.mesh == nil {
 			return g.ended(ctx)
 		}
 		return g.translate(g.mesh.Barrier(ctx))
 	}
-	return g.roster.barrier(ctx)
+	return g.membership.barrier(ctx)
 }
 
 // finalizeTimeout bounds the wait for a launcher that has stopped answering.
@@ -160,8 +160,8 @@ func (g *Group) release() (err error) {
 		g.mesh.Close()
 	}
 	g.charge.Release()
-	if g.roster != nil {
-		g.roster.close()
+	if g.membership != nil {
+		g.membership.close()
 	}
 	if g.remotes != nil {
 		err = g.remotes.close()

@@ -57,7 +57,7 @@ type joining struct {
 	Config
 	launcher *pmi.Client
 	listener net.Listener // rank 0's, until everyone has come
-	star     *star
+	control  *controlConns
 }
 
 func join(ctx context.Context, config Config, getenv func(string) string) (_ *Group, err error) {
@@ -84,17 +84,17 @@ func join(ctx context.Context, config Config, getenv func(string) string) (_ *Gr
 		rank: j.Rank, size: j.Size, launcher: j.launcher, peers: slices.Repeat([]int{-1}, j.Size),
 		loopback: make(chan []byte, loopbackDepth), closed: make(chan struct{}),
 	}
-	g.inbox.guard.Init()
+	g.inbox.lock.Init()
 	g.inbox.deliveries = make(chan delivery, j.Size)
-	j.star = newStar(j.Rank, j.Size)
+	j.control = newControlConns(j.Rank, j.Size)
 	if err := j.form(ctx, g); err != nil {
-		j.star.fail(err)
-		j.star.close()
+		j.control.fail(err)
+		j.control.close()
 		_ = g.release()
 		return nil, err
 	}
-	if g.roster == nil {
-		j.star.close()
+	if g.membership == nil {
+		j.control.close()
 	}
 	return g, nil
 }
@@ -112,7 +112,7 @@ func (j *joining) form(ctx context.Context, g *Group) error {
 		return abandoned
 	}
 	if abandoned != nil || j.Size == 1 || len(g.locals) == j.Size {
-		_, err := j.star.exchange(ctx, []byte{0})
+		_, err := j.control.exchange(ctx, []byte{0})
 		return cmp.Or(err, abandoned)
 	}
 	lc := verbline.ListenConfig{Node: j.Node, Net: &net.ListenConfig{KeepAliveConfig: j.keepAlive()}}
@@ -127,13 +127,13 @@ func (j *joining) form(ctx context.Context, g *Group) error {
 	}
 	// No timeout: a slow rank is not a lost one, and Send's context bounds the wait.
 	dialer := verbline.Dialer{Node: j.Node, Net: &net.Dialer{KeepAliveConfig: j.keepAlive()}}
-	g.remotes = newRemotes(g, badge{j.Rank, j.Size, key}, dialer, addrs, listener)
-	g.roster = newRoster(g, j.star)
+	g.remotes = newRemotes(g, credentials{j.Rank, j.Size, key}, dialer, addrs, listener)
+	g.membership = newMembership(g, j.control)
 	return nil
 }
 
 func (j *joining) exchangeAddrs(ctx context.Context, own net.Addr) ([]netip.AddrPort, error) {
-	parts, err := j.star.exchange(ctx, []byte(own.String()))
+	parts, err := j.control.exchange(ctx, []byte(own.String()))
 	if err != nil {
 		return nil, err
 	}
@@ -146,9 +146,9 @@ func (j *joining) exchangeAddrs(ctx context.Context, own net.Addr) ([]netip.Addr
 	return addrs, nil
 }
 
-// assemble connects the star, and returns the job's key once everyone has come.
+// assemble makes the control connections, and returns the job's key once everyone has come.
 func (j *joining) assemble(ctx context.Context) ([]byte, error) {
-	b, salt := badge{j.Rank, j.Size, []byte(j.Token)}, []byte{0}
+	b, salt := credentials{j.Rank, j.Size, []byte(j.Token)}, []byte{0}
 	if j.Rank == 0 {
 		salt = []byte(rand.Text())
 	}
@@ -162,20 +162,20 @@ func (j *joining) assemble(ctx context.Context) ([]byte, error) {
 			return nil, err
 		}
 		admitting, stop := context.WithCancel(context.Background())
-		var ushers sync.WaitGroup
-		defer ushers.Wait()
+		var admissions sync.WaitGroup
+		defer admissions.Wait()
 		defer stop()
-		serve(admitting, j.listener, &ushers, j.Size+64, func(conn net.Conn) { j.admit(admitting, b, conn) })
+		serve(admitting, j.listener, &admissions, j.Size+64, func(conn net.Conn) { j.admit(admitting, b, conn) })
 	}
-	parts, err := j.star.exchange(ctx, salt)
+	parts, err := j.control.exchange(ctx, salt)
 	if err != nil {
 		return nil, err
 	}
 	return sign(b.secret, []byte("key"), parts[0]), nil
 }
 
-func (j *joining) admit(ctx context.Context, b badge, conn net.Conn) {
-	s, admitted := j.star, -1
+func (j *joining) admit(ctx context.Context, b credentials, conn net.Conn) {
+	s, admitted := j.control, -1
 	err := within(ctx, conn, func() error {
 		return b.answer(conn, func(rank int) bool {
 			if s.add(rank, conn) {
@@ -219,7 +219,7 @@ func (j *joining) listen(ctx context.Context, address string) (err error) {
 }
 
 // reachMaster keeps dialling rank 0, which may not have started yet.
-func (j *joining) reachMaster(ctx context.Context, b badge) error {
+func (j *joining) reachMaster(ctx context.Context, b credentials) error {
 	var last error
 	dialer := net.Dialer{Timeout: greetTimeout, KeepAliveConfig: j.keepAlive()}
 	for wait := 2 * time.Millisecond; ; wait = min(2*wait, 250*time.Millisecond) {
@@ -229,11 +229,11 @@ func (j *joining) reachMaster(ctx context.Context, b badge) error {
 				if !j.Addr.IsValid() {
 					j.Addr = conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 				}
-				j.star.add(0, conn)
-				j.star.read(0, conn)
+				j.control.add(0, conn)
+				j.control.read(0, conn)
 				return nil
 			}
-			if !passing(err) {
+			if !transient(err) {
 				return fmt.Errorf("greeting rank 0 at %s: %w", j.Master, err)
 			}
 		}
@@ -246,9 +246,9 @@ func (j *joining) reachMaster(ctx context.Context, b badge) error {
 	}
 }
 
-// passing reports whether a greeting failed without a word from the peer, as it
+// transient reports whether a greeting failed without a word from the peer, as it
 // does behind a proxy whose server is not up yet.
-func passing(err error) bool {
+func transient(err error) bool {
 	return slices.ContainsFunc([]error{io.EOF, syscall.ECONNRESET, syscall.EPIPE, context.DeadlineExceeded, context.Canceled},
 		func(target error) bool { return errors.Is(err, target) })
 }

@@ -99,11 +99,11 @@ func start(t *testing.T, c Config) (<-chan error, context.CancelFunc) {
 	return done, cancel
 }
 
-// arrive brings a rank as far as the star.
-func arrive(t *testing.T, c Config) *star {
-	j := &joining{Config: c, star: newStar(c.Rank, c.Size)}
-	must(t, j.reachMaster(t.Context(), badge{c.Rank, c.Size, []byte(c.Token)}))
-	return j.star
+// arrive brings a rank as far as its control connection.
+func arrive(t *testing.T, c Config) *controlConns {
+	j := &joining{Config: c, control: newControlConns(c.Rank, c.Size)}
+	must(t, j.reachMaster(t.Context(), credentials{c.Rank, c.Size, []byte(c.Token)}))
+	return j.control
 }
 
 func TestJoinNamesThoseWhoNeverCame(t *testing.T) {
@@ -208,7 +208,7 @@ func TestListenersAreFewAndGuarded(t *testing.T) {
 		conn, err := net.Dial("tcp", addr.String())
 		must(t, err)
 		defer conn.Close()
-		if err := (badge{1 - rank, 2, nil}).greet(conn, rank); !errors.Is(err, errToken) {
+		if err := (credentials{1 - rank, 2, nil}).greet(conn, rank); !errors.Is(err, errToken) {
 			t.Errorf("a dialer without the job's key: %v", err)
 		}
 		must(t, gs[1-rank].Send(t.Context(), rank, nil))

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/pmi"
 )
 
@@ -87,14 +88,9 @@ func (j *joining) announce(ctx context.Context, nodes []int) (err error) {
 // hostAddr picks the address by which other hosts most likely know this one.
 func hostAddr(ctx context.Context) (netip.Addr, error) {
 	var own []netip.Addr
-	interfaces, _ := net.Interfaces()
-	for _, i := range interfaces {
-		addrs, _ := i.Addrs()
-		for _, a := range addrs {
-			prefix, _ := netip.ParsePrefix(a.String())
-			if i.Flags&net.FlagRunning != 0 && prefix.Addr().IsGlobalUnicast() {
-				own = append(own, prefix.Addr())
-			}
+	for _, a := range hostaddr.Global() {
+		if a.Interface.Flags&net.FlagRunning != 0 {
+			own = append(own, a.Addr())
 		}
 	}
 	if len(own) == 0 {

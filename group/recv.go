@@ -14,8 +14,8 @@ import (
 type inbox struct {
 	deliveries chan delivery
 
-	guard       wait.Mutex
-	remotesTurn bool
+	lock        wait.Mutex
+	remotesNext bool
 	ended       int // other ranks whose end Recv has passed
 }
 
@@ -29,7 +29,7 @@ type delivery struct {
 }
 
 // Recv waits for a message from any rank, and returns it with the sender's
-// rank. Senders take turns. A call that its context ends loses nothing.
+// rank. Senders are served in rotation. A call that its context ends loses nothing.
 //
 // The message is in buf if that has the capacity, and in a new slice otherwise:
 // pass the last result again to receive without allocating. Until it returns,
@@ -41,10 +41,10 @@ type delivery struct {
 // the error is [io.EOF]. In a group of one it never is.
 func (g *Group) Recv(ctx context.Context, buf []byte) (msg []byte, from int, err error) {
 	in := &g.inbox
-	if !in.guard.TryLock() && !in.guard.LockUnless(ctx.Done()) {
+	if !in.lock.TryLock() && !in.lock.LockUnless(ctx.Done()) {
 		return nil, -1, ctx.Err()
 	}
-	defer in.guard.Unlock()
+	defer in.lock.Unlock()
 	for {
 		msg, from, err = g.next(ctx, buf)
 		if err == nil {
@@ -72,17 +72,17 @@ func (g *Group) next(ctx context.Context, buf []byte) ([]byte, int, error) {
 	}
 	for {
 		waiting := len(in.deliveries) > 0
-		if waiting && in.remotesTurn {
+		if waiting && in.remotesNext {
 			if err := g.ended(ctx); err != nil {
 				return nil, 0, err
 			}
-			in.remotesTurn = false
+			in.remotesNext = false
 			return (<-in.deliveries).open(buf)
 		}
 		if waiting || alone {
 			g.mesh.Interrupt()
 		}
-		in.remotesTurn = true
+		in.remotesNext = true
 		switch msg, peer, err := g.mesh.Recv(ctx, buf); {
 		case err == nil:
 			return msg, g.locals[peer], nil

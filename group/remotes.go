@@ -22,18 +22,18 @@ const keptBuffer = 4 << 20
 // remotes reaches the ranks outside the mesh. Each sender dials its own
 // connection, so two ranks that start at once have nothing to agree on.
 type remotes struct {
-	group  *Group
-	badge  badge
-	dialer verbline.Dialer
-	ranks  []*remote // nil for this rank and those in the mesh
+	group       *Group
+	credentials credentials
+	dialer      verbline.Dialer
+	ranks       []*remote // nil for this rank and those in the mesh
 
 	life    context.Context
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 
-	watching atomic.Bool // keepWatch has begun to dial
+	probing atomic.Bool // probeRanks has begun to dial
 
-	mu          sync.Mutex // also guards each remote's plain fields
+	mu          sync.Mutex // also covers each remote's plain fields
 	undelivered []error
 }
 
@@ -58,8 +58,8 @@ type route struct {
 	err     error
 }
 
-func newRemotes(g *Group, b badge, dialer verbline.Dialer, addrs []netip.AddrPort, listener net.Listener) *remotes {
-	rs := &remotes{group: g, badge: b, dialer: dialer, ranks: make([]*remote, g.size)}
+func newRemotes(g *Group, b credentials, dialer verbline.Dialer, addrs []netip.AddrPort, listener net.Listener) *remotes {
+	rs := &remotes{group: g, credentials: b, dialer: dialer, ranks: make([]*remote, g.size)}
 	rs.life, rs.stop = context.WithCancel(context.Background())
 	for rank, addr := range addrs {
 		if rank != g.rank && g.peers[rank] < 0 {
@@ -94,7 +94,7 @@ func (rs *remotes) send(ctx context.Context, to int, msg []byte) error {
 		select {
 		case <-r.life.Done():
 		case <-ctx.Done():
-		case <-time.After(farewell):
+		case <-time.After(answerTimeout):
 		}
 	}
 	if ended := rs.group.ended(ctx); ended != nil {
@@ -130,7 +130,7 @@ func (rs *remotes) connect(ctx context.Context, r *remote) (*verbline.Channel, e
 	}
 }
 
-// run dials r, and then watches the connection until either rank goes.
+// run dials r, and then holds the connection until either rank goes.
 func (rs *remotes) run(r *remote, rt *route) {
 	if rt.err = rs.dial(r, rt); rt.err != nil {
 		r.route.Store(nil) // the next Send tries again
@@ -159,9 +159,9 @@ func (rs *remotes) dial(r *remote, rt *route) error {
 		return err
 	}
 	rt.path = verbline.PathOf(conn)
-	// The rank may be stopped for any length of time, and is no stranger.
+	// The rank may be stopped for any length of time, so there is no timeout.
 	stop := context.AfterFunc(r.life, func() { conn.Close() })
-	err = rs.badge.greet(conn, r.rank)
+	err = rs.credentials.greet(conn, r.rank)
 	stop()
 	if err != nil {
 		conn.Close()
@@ -188,7 +188,7 @@ func causeOf(err error) error {
 func (rs *remotes) receive(conn net.Conn) {
 	var r *remote
 	err := within(rs.life, conn, func() error {
-		return rs.badge.answer(conn, func(rank int) bool {
+		return rs.credentials.answer(conn, func(rank int) bool {
 			rs.mu.Lock()
 			defer rs.mu.Unlock()
 			if rs.ranks[rank] != nil && !rs.ranks[rank].reported {
@@ -250,7 +250,7 @@ func (rs *remotes) lose(rank int, cause error) {
 }
 
 // settle reports a lost rank to Recv, once no message from it can follow. The
-// end of its own connection, if given, is the better witness. The caller holds mu.
+// end of its own connection, if given, tells the cause more reliably. The caller holds mu.
 func (rs *remotes) settle(r *remote, end error) {
 	if end != nil {
 		r.lose(end)

@@ -32,7 +32,7 @@ func (j *joining) share(ctx context.Context, g *Group, key []byte) error {
 		own.Leader = int32(meeting.Leader())
 	}
 	part, _ := binary.Append(nil, binary.LittleEndian, own)
-	parts, err := j.star.exchange(ctx, part)
+	parts, err := j.control.exchange(ctx, part)
 	if err != nil || meeting == nil {
 		return err
 	}

@@ -38,7 +38,7 @@ func TestGreetingOfALaterRelease(t *testing.T) {
 	near, far := net.Pipe()
 	defer near.Close()
 	done := make(chan error, 1)
-	go func() { done <- badge{0, 2, []byte("s")}.answer(far, func(rank int) bool { return rank == 1 }) }()
+	go func() { done <- credentials{0, 2, []byte("s")}.answer(far, func(rank int) bool { return rank == 1 }) }()
 	mine := []byte("VLGR\x02\x00\x00\x00\xff\xff\xff\xff\x02\x00\x00\x00\x01\x00\x00\x000123456789abcdef")
 	exchange := func(out []byte, n int) []byte {
 		_, err := near.Write(out)
@@ -64,7 +64,7 @@ func FuzzGreeting(f *testing.F) {
 	f.Add(append(hello{size: 2, rank: 1}.encode(), make([]byte, 33)...))
 	f.Add([]byte("GET / HTTP/1.1\r\n"))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		own := badge{0, 2, nil}
+		own := credentials{0, 2, nil}
 		err := own.answer(canned{bytes.NewReader(b)}, func(int) bool { t.Error("admitted"); return true })
 		if err == nil || own.greet(canned{bytes.NewReader(b)}, 1) == nil {
 			t.Error("greeted")

@@ -3,9 +3,11 @@ package mesh
 import (
 	"context"
 	"errors"
+
+	"github.com/verbline/verbline/internal/sys"
 )
 
-// barrier is the state of Barrier, under its sleeper's guard.
+// barrier is the state of Barrier, under its sleeper's lock.
 type barrier struct {
 	sleeper
 	entered uint64
@@ -14,16 +16,18 @@ type barrier struct {
 }
 
 // Barrier waits until every peer has entered as many barriers as this process.
-// A call that is cancelled has still entered, and the next one resumes its wait.
+// After a cancelled call the peers still count this process as having entered, and
+// the next call resumes the wait.
 func (m *Mesh) Barrier(ctx context.Context) error {
 	b := &m.barrier
-	if err := m.enter(ctx, &b.guard); err != nil {
+	if err := m.enter(ctx, &b.lock); err != nil {
 		return err
 	}
-	defer b.guard.Unlock()
+	defer b.lock.Unlock()
 	fresh := !b.pending
 	if fresh {
 		b.entered, b.pending, b.next = b.entered+1, true, 0
+		sys.RaceRelease()
 		m.self.barriers.Store(b.entered)
 	}
 	for ; ; fresh = false {
@@ -33,8 +37,9 @@ func (m *Mesh) Barrier(ctx context.Context) error {
 			// The last to enter sees everyone at its first look.
 			for i := 0; fresh && i < len(m.peers); i++ {
 				p := &m.peers[i]
-				m.rouse(p, p.barrierArm, &p.barrierRung)
+				m.wakePeer(p, p.barrierArm, &p.barrierAnswered)
 			}
+			sys.RaceAcquire()
 			b.pending = err != nil
 			return err
 		}

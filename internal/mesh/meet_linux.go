@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/units"
 )
 
@@ -22,35 +23,35 @@ import (
 type Meeting struct {
 	invitation Invitation
 	leader     int
-	bell       *os.File
-	rope       int
+	doorbell   *os.File
+	wakeFD     int
 
-	toLeader door // a guest's
+	toLeader handshakeConn // set at a follower
 
-	listener *net.UnixListener // the leader's
-	dismiss  context.CancelFunc
-	ushers   sync.WaitGroup
-	mu       sync.Mutex
-	guests   map[int]guest // by rank
+	listener  *net.UnixListener // set at the leader
+	cancel    context.CancelFunc
+	admitting sync.WaitGroup
+	mu        sync.Mutex
+	followers map[int]follower // by rank
 }
 
-type guest struct {
-	door
-	rope int
+type follower struct {
+	handshakeConn
+	wakeFD int
 }
 
 // Meet finds the leader on this host, or becomes it. Once every rank's Meet has
 // returned, those with the same Leader call Build. The caller closes the Meeting.
 func Meet(ctx context.Context, invitation Invitation) (*Meeting, error) {
-	bell, rope, err := newBell()
+	doorbell, wakeFD, err := newDoorbell()
 	if err != nil {
 		return nil, err
 	}
-	m := &Meeting{invitation: invitation, leader: invitation.Rank, bell: bell, rope: rope}
+	m := &Meeting{invitation: invitation, leader: invitation.Rank, doorbell: doorbell, wakeFD: wakeFD}
 	addr := &net.UnixAddr{Net: "unixpacket", Name: invitation.name()}
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		if err = m.lead(addr); errors.Is(err, unix.EADDRINUSE) {
-			err = m.visit(ctx, addr)
+			err = m.follow(ctx, addr)
 		}
 		// The leader may not be listening yet, or be swamped.
 		if !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, unix.EAGAIN) || ctx.Err() != nil {
@@ -68,19 +69,19 @@ func Meet(ctx context.Context, invitation Invitation) (*Meeting, error) {
 // Leader returns the rank that took the name.
 func (m *Meeting) Leader() int { return m.leader }
 
-func (m *Meeting) visit(ctx context.Context, addr *net.UnixAddr) error {
+func (m *Meeting) follow(ctx context.Context, addr *net.UnixAddr) error {
 	conn, err := net.DialUnix(addr.Net, nil, addr)
 	if err != nil {
 		return err
 	}
-	m.toLeader = door{m.invitation, conn}
+	m.toLeader = handshakeConn{m.invitation, conn}
 	if err := m.toLeader.checkUser(); err != nil {
 		return err
 	}
-	if err := m.toLeader.send(ctx, knock, m.rope); err != nil {
+	if err := m.toLeader.send(ctx, packetHello, m.wakeFD); err != nil {
 		return err
 	}
-	m.leader, _, err = m.toLeader.receive(ctx, admit, 0)
+	m.leader, _, err = m.toLeader.receive(ctx, packetWelcome, 0)
 	return err
 }
 
@@ -89,17 +90,17 @@ func (m *Meeting) lead(addr *net.UnixAddr) error {
 	if err != nil {
 		return err
 	}
-	ctx, dismiss := context.WithCancel(context.Background())
-	m.listener, m.dismiss, m.guests = listener, dismiss, map[int]guest{}
-	m.ushers.Go(func() {
+	ctx, cancel := context.WithCancel(context.Background())
+	m.listener, m.cancel, m.followers = listener, cancel, map[int]follower{}
+	m.admitting.Go(func() {
 		defer listener.Close() // so that nobody waits on a leader that cannot accept
 		for {
 			conn, err := listener.AcceptUnix()
 			if err != nil {
 				return
 			}
-			m.ushers.Go(func() {
-				if !m.usher(ctx, door{m.invitation, conn}) {
+			m.admitting.Go(func() {
+				if !m.admit(ctx, handshakeConn{m.invitation, conn}) {
 					conn.Close()
 				}
 			})
@@ -108,30 +109,30 @@ func (m *Meeting) lead(addr *net.UnixAddr) error {
 	return nil
 }
 
-// usher reports whether it has admitted a guest.
-func (m *Meeting) usher(ctx context.Context, d door) bool {
+// admit reports whether it has admitted a follower.
+func (m *Meeting) admit(ctx context.Context, d handshakeConn) bool {
 	if d.checkUser() != nil {
 		return false
 	}
-	rank, fds, err := d.receive(ctx, knock, 1)
+	rank, fds, err := d.receive(ctx, packetHello, 1)
 	if err != nil {
 		return false
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if _, taken := m.guests[rank]; taken || d.send(context.Background(), admit) != nil {
-		closeAll(fds)
+	if _, taken := m.followers[rank]; taken || d.send(context.Background(), packetWelcome) != nil {
+		sys.CloseFDs(fds)
 		return false
 	}
-	m.guests[rank] = guest{d, fds[0]}
+	m.followers[rank] = follower{d, fds[0]}
 	return true
 }
 
 func (m *Meeting) stopAdmitting() {
 	if m.listener != nil {
 		m.listener.Close()
-		m.dismiss()
-		m.ushers.Wait()
+		m.cancel()
+		m.admitting.Wait()
 	}
 }
 
@@ -142,75 +143,75 @@ func (m *Meeting) Build(ctx context.Context, ranks []int, plan Plan) (*Mesh, err
 	if m.listener != nil {
 		obtain = m.provide
 	}
-	segment, ropes, err := obtain(ctx, ranks, int(plan.Total()))
-	var bells *bells
+	segment, wakeFDs, err := obtain(ctx, ranks, int(plan.Total()))
+	var doorbells *doorbells
 	if err == nil {
-		bells, err = newBells(m.bell, ropes)
+		doorbells, err = newDoorbells(m.doorbell, wakeFDs)
 	}
 	var mesh *Mesh
 	if err == nil {
-		if mesh, err = newMesh(plan, slices.Index(ranks, m.invitation.Rank), segment, bells); err != nil {
-			bells.watch.Close()
+		if mesh, err = newMesh(plan, slices.Index(ranks, m.invitation.Rank), segment, doorbells); err != nil {
+			doorbells.hangUps.Close()
 		}
 	}
 	if err != nil {
-		closeAll(ropes)
+		sys.CloseFDs(wakeFDs)
 		if segment != nil {
 			_ = segment.Close()
 		}
 		return nil, err
 	}
-	m.bell = nil
+	m.doorbell = nil
 	return mesh, nil
 }
 
 // provide makes the segment and hands it out. Its results are the caller's to
 // close, even beside an error.
-func (m *Meeting) provide(ctx context.Context, ranks []int, size int) (segment *pool.Segment, ropes []int, err error) {
+func (m *Meeting) provide(ctx context.Context, ranks []int, size int) (segment *pool.Segment, wakeFDs []int, err error) {
 	m.stopAdmitting()
 	for _, rank := range ranks {
-		g, met := m.guests[rank]
+		g, met := m.followers[rank]
 		if rank == m.leader {
-			g.rope = m.rope
+			g.wakeFD = m.wakeFD
 		} else if !met {
-			return nil, ropes, fmt.Errorf("rank %d claims to share this host, but never came to its socket", rank)
+			return nil, wakeFDs, fmt.Errorf("rank %d claims to share this host, but never came to its socket", rank)
 		}
-		fd, err := unix.FcntlInt(uintptr(g.rope), unix.F_DUPFD_CLOEXEC, 0)
+		fd, err := unix.FcntlInt(uintptr(g.wakeFD), unix.F_DUPFD_CLOEXEC, 0)
 		if err != nil {
-			return nil, ropes, explain(ctx, err)
+			return nil, wakeFDs, explain(ctx, err)
 		}
-		ropes = append(ropes, fd)
+		wakeFDs = append(wakeFDs, fd)
 	}
 	segment, file, err := pool.Create("verbline-group", size, size)
 	if err != nil {
-		return nil, ropes, fmt.Errorf("cannot make a shared segment of %s: %w", units.Bytes(int64(size)), err)
+		return nil, wakeFDs, fmt.Errorf("cannot make a shared segment of %s: %w", units.Bytes(int64(size)), err)
 	}
 	defer file.Close()
-	// One guest at a time: descriptors in flight count against ulimit -n.
+	// One follower at a time: descriptors in flight count against ulimit -n.
 	for _, rank := range ranks {
-		if g, ok := m.guests[rank]; ok && err == nil {
-			err = g.serve(ctx, int(file.Fd()), ropes)
+		if g, ok := m.followers[rank]; ok && err == nil {
+			err = g.serve(ctx, int(file.Fd()), wakeFDs)
 		}
 	}
-	return segment, ropes, err
+	return segment, wakeFDs, err
 }
 
-func (g guest) serve(ctx context.Context, segment int, ropes []int) error {
-	if err := g.send(ctx, memory, segment); err != nil {
+func (g follower) serve(ctx context.Context, segment int, wakeFDs []int) error {
+	if err := g.send(ctx, packetSegment, segment); err != nil {
 		return err
 	}
-	for some := range slices.Chunk(ropes, maxFiles) {
-		if err := g.send(ctx, rope, some...); err != nil {
+	for some := range slices.Chunk(wakeFDs, packetFDs) {
+		if err := g.send(ctx, packetWakeFDs, some...); err != nil {
 			return err
 		}
 	}
-	_, _, err := g.receive(ctx, attached, 0)
+	_, _, err := g.receive(ctx, packetAttached, 0)
 	return err
 }
 
 // fetch is the other end of provide.
-func (m *Meeting) fetch(ctx context.Context, ranks []int, size int) (segment *pool.Segment, ropes []int, err error) {
-	_, fds, err := m.toLeader.receive(ctx, memory, 1)
+func (m *Meeting) fetch(ctx context.Context, ranks []int, size int) (segment *pool.Segment, wakeFDs []int, err error) {
+	_, fds, err := m.toLeader.receive(ctx, packetSegment, 1)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -219,27 +220,27 @@ func (m *Meeting) fetch(ctx context.Context, ranks []int, size int) (segment *po
 	if segment, err = pool.Attach(file, size); err != nil {
 		return nil, nil, err
 	}
-	for len(ropes) < len(ranks) {
-		if _, fds, err = m.toLeader.receive(ctx, rope, min(maxFiles, len(ranks)-len(ropes))); err != nil {
-			return segment, ropes, err
+	for len(wakeFDs) < len(ranks) {
+		if _, fds, err = m.toLeader.receive(ctx, packetWakeFDs, min(packetFDs, len(ranks)-len(wakeFDs))); err != nil {
+			return segment, wakeFDs, err
 		}
-		ropes = append(ropes, fds...)
+		wakeFDs = append(wakeFDs, fds...)
 	}
-	return segment, ropes, m.toLeader.send(ctx, attached)
+	return segment, wakeFDs, m.toLeader.send(ctx, packetAttached)
 }
 
 // Close ends the meeting, once. A mesh that it built lives on.
 func (m *Meeting) Close() {
 	m.stopAdmitting()
-	for _, g := range m.guests {
+	for _, g := range m.followers {
 		g.conn.Close()
-		_ = unix.Close(g.rope)
+		_ = unix.Close(g.wakeFD)
 	}
 	if m.toLeader.conn != nil {
 		m.toLeader.conn.Close()
 	}
-	if m.bell != nil {
-		m.bell.Close()
+	if m.doorbell != nil {
+		m.doorbell.Close()
 	}
-	_ = unix.Close(m.rope)
+	_ = unix.Close(m.wakeFD)
 }

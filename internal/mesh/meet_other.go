@@ -25,8 +25,8 @@ func (*Meeting) Build(context.Context, []int, Plan) (*Mesh, error) { return nil,
 // Close does nothing.
 func (*Meeting) Close() {}
 
-type bells struct{}
+type doorbells struct{}
 
-func (*bells) listen(func(), func(int)) {}
-func (*bells) ring(int)                 {}
-func (*bells) close()                   {}
+func (*doorbells) listen(func(), func(int)) {}
+func (*doorbells) notify(int)               {}
+func (*doorbells) close()                   {}

@@ -24,7 +24,7 @@ func meet(t *testing.T, i Invitation) *Meeting {
 func TestGoldenPacket(t *testing.T) {
 	i := Invitation{Key: []byte("key"), Rank: 258, Users: []uint32{1000, 0, 1000}}
 	const want = "564c474d" + "0101" + "000000000000" + "02010000" + "646b8eac0c4ae4178299c9bd924e2bf073dfb07e024901a8c864f65b9462bf0d"
-	if got := hex.EncodeToString(i.packet(knock)); got != want {
+	if got := hex.EncodeToString(i.packet(packetHello)); got != want {
 		t.Errorf("packet %s", got)
 	}
 	if got := i.name(); got != "@verbline/group/2ae37d75f8bc7bf2bd7653117e80221e" {
@@ -34,13 +34,13 @@ func TestGoldenPacket(t *testing.T) {
 
 func FuzzPacket(f *testing.F) {
 	i := invitation("key", 3)
-	f.Add(i.packet(knock))
-	f.Add(i.packet(admit))
-	f.Add(invitation("other", 3).packet(knock))
-	f.Add(append([]byte("VLGM\x02"), i.packet(knock)[5:]...))
+	f.Add(i.packet(packetHello))
+	f.Add(i.packet(packetWelcome))
+	f.Add(invitation("other", 3).packet(packetHello))
+	f.Add(append([]byte("VLGM\x02"), i.packet(packetHello)[5:]...))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		good := i.packet(knock)
-		if rank, err := i.parse(b, knock); err == nil && (rank < 0 || string(b[:6]) != string(good[:6]) || string(b[16:48]) != string(good[16:])) {
+		good := i.packet(packetHello)
+		if rank, err := i.parse(b, packetHello); err == nil && (rank < 0 || string(b[:6]) != string(good[:6]) || string(b[16:48]) != string(good[16:])) {
 			t.Fatalf("%x passes as rank %d", b, rank)
 		}
 	})
@@ -60,28 +60,28 @@ func TestOnlyOneJobAndOneCircleOfUsersMeet(t *testing.T) {
 	}
 }
 
-// knockAt tries the leader's door with the given packets' invitation.
-func knockAt(t *testing.T, leader *Meeting, as Invitation, fds ...int) error {
+// helloTo tries the leader's socket with the given packets' invitation.
+func helloTo(t *testing.T, leader *Meeting, as Invitation, fds ...int) error {
 	conn, err := net.DialUnix("unixpacket", nil, leader.listener.Addr().(*net.UnixAddr))
 	must(t, err)
 	defer conn.Close()
-	d := door{as, conn}
-	if err := d.send(t.Context(), knock, fds...); err != nil {
+	d := handshakeConn{as, conn}
+	if err := d.send(t.Context(), packetHello, fds...); err != nil {
 		return err
 	}
-	_, _, err = d.receive(t.Context(), admit, 0)
+	_, _, err = d.receive(t.Context(), packetWelcome, 0)
 	return err
 }
 
 func TestLeaderTurnsStrangersAway(t *testing.T) {
 	key := rand.Text()
 	leader := meet(t, invitation(key, 0))
-	must(t, knockAt(t, leader, invitation(key, 1), leader.rope))
+	must(t, helloTo(t, leader, invitation(key, 1), leader.wakeFD))
 	for name, err := range map[string]error{
-		"rank taken":  knockAt(t, leader, invitation(key, 1), leader.rope),
-		"wrong token": knockAt(t, leader, invitation("guess", 2), leader.rope),
-		"no rope":     knockAt(t, leader, invitation(key, 2)),
-		"two ropes":   knockAt(t, leader, invitation(key, 2), leader.rope, leader.rope),
+		"rank taken":  helloTo(t, leader, invitation(key, 1), leader.wakeFD),
+		"wrong token": helloTo(t, leader, invitation("guess", 2), leader.wakeFD),
+		"no wakeFD":   helloTo(t, leader, invitation(key, 2)),
+		"two wakeFDs": helloTo(t, leader, invitation(key, 2), leader.wakeFD, leader.wakeFD),
 	} {
 		if !errors.Is(err, ErrAbandoned) {
 			t.Errorf("%s: %v", name, err)
@@ -93,11 +93,11 @@ func TestBothEndsCheckTheUser(t *testing.T) {
 	i := Invitation{Key: []byte(rand.Text()), Users: []uint32{uint32(os.Geteuid()) + 1}}
 	leader := meet(t, i)
 	i.Rank = 1
-	if err := knockAt(t, leader, i, leader.rope); !errors.Is(err, ErrAbandoned) {
+	if err := helloTo(t, leader, i, leader.wakeFD); !errors.Is(err, ErrAbandoned) {
 		t.Errorf("the leader admits an unlisted user: %v", err)
 	}
 	if _, err := Meet(t.Context(), i); err == nil || !strings.Contains(err.Error(), "VERBLINE_SHM_USERS") {
-		t.Errorf("a guest follows an unlisted user: %v", err)
+		t.Errorf("a follower follows an unlisted user: %v", err)
 	}
 }
 
@@ -118,18 +118,18 @@ func TestFailedBuildsLeaveNothing(t *testing.T) {
 			_, err := leader.Build(t.Context(), []int{0, 7}, plan)
 			return err
 		},
-		"canceled": func(_ *testing.T, _, guest *Meeting) error {
-			_, err := guest.Build(cancelled, []int{0, 1}, plan)
+		"canceled": func(_ *testing.T, _, follower *Meeting) error {
+			_, err := follower.Build(cancelled, []int{0, 1}, plan)
 			return err
 		},
-		"bytes, not": func(t *testing.T, leader, guest *Meeting) error {
+		"bytes, not": func(t *testing.T, leader, follower *Meeting) error {
 			abandoned := make(chan error)
 			go func() {
 				_, err := leader.Build(t.Context(), []int{0, 1}, plan)
 				abandoned <- err
 			}()
-			_, err := guest.Build(t.Context(), []int{0, 1}, mustPlan(t, 2, 64, 64<<10))
-			if guest.toLeader.conn.Close(); !errors.Is(<-abandoned, ErrAbandoned) {
+			_, err := follower.Build(t.Context(), []int{0, 1}, mustPlan(t, 2, 64, 64<<10))
+			if follower.toLeader.conn.Close(); !errors.Is(<-abandoned, ErrAbandoned) {
 				t.Error("the leader does not notice")
 			}
 			return err

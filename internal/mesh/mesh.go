@@ -17,6 +17,7 @@ import (
 	"syscall"
 
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -28,7 +29,7 @@ type Mesh struct {
 	segment     *pool.Segment
 	self        *peer
 	peers       []peer
-	bells       *bells
+	doorbells   *doorbells
 
 	eager, fragments lender
 	receiver         receiver
@@ -36,8 +37,8 @@ type Mesh struct {
 
 	hangUps atomic.Int32 // counted after each peer's hungUp is set
 
-	// A call touches the segment only while it holds a guard and has seen
-	// closed unset. Close sets it, and then takes every guard.
+	// A call touches the segment only while it holds a lock and has seen
+	// closed unset. Close sets it, and then takes every lock.
 	closed    atomic.Bool
 	done      chan struct{}
 	closeOnce sync.Once
@@ -50,7 +51,7 @@ type peer struct {
 	out    outbound
 	in     inbound
 
-	barrierRung uint64 // under the barrier's guard
+	barrierAnswered uint64 // under the barrier's lock
 }
 
 // A PeerError says that a peer is out of reach for good. Err is ErrLeft,
@@ -77,14 +78,14 @@ type departure struct {
 func (d departure) Error() string { return d.text }
 func (d departure) Unwrap() error { return d.errno }
 
-// newMesh takes over the segment and the bells, unless it fails.
-func newMesh(plan Plan, self int, segment *pool.Segment, bells *bells) (*Mesh, error) {
+// newMesh takes over the segment and the doorbells, unless it fails.
+func newMesh(plan Plan, self int, segment *pool.Segment, doorbells *doorbells) (*Mesh, error) {
 	shares, err := plan.carve(segment)
 	if err != nil {
 		return nil, err
 	}
 	m := &Mesh{
-		plan: plan, inlineLimit: plan.inlineLimit(), segment: segment, bells: bells,
+		plan: plan, inlineLimit: plan.inlineLimit(), segment: segment, doorbells: doorbells,
 		peers: make([]peer, plan.Procs), done: make(chan struct{}),
 	}
 	m.self = &m.peers[self]
@@ -99,7 +100,7 @@ func newMesh(plan Plan, self int, segment *pool.Segment, bells *bells) (*Mesh, e
 	eager, fragments := plan.buffers()
 	m.eager.loans = make([]loan, eager)
 	m.fragments.first, m.fragments.loans = eager, make([]loan, fragments)
-	bells.listen(m.wakeAll, func(i int) {
+	doorbells.listen(m.wakeAll, func(i int) {
 		m.peers[i].hungUp.Store(true)
 		m.hangUps.Add(1)
 	})
@@ -124,14 +125,14 @@ func (p *peer) corrupt(what string) *PeerError {
 	return &PeerError{p.index, fmt.Errorf("the shared segment is corrupt (%s): %w", what, syscall.EPROTO)}
 }
 
-// enter takes a guard. The caller unlocks it unless there is an error.
-func (m *Mesh) enter(ctx context.Context, guard *wait.Mutex) error {
-	if !guard.TryLock() && !guard.LockUnless(ctx.Done()) {
+// enter takes a lock. The caller unlocks it unless there is an error.
+func (m *Mesh) enter(ctx context.Context, lock *wait.Mutex) error {
+	if !lock.TryLock() && !lock.LockUnless(ctx.Done()) {
 		return ctx.Err()
 	}
 	err := m.ended(ctx)
 	if err != nil {
-		guard.Unlock()
+		lock.Unlock()
 	}
 	return err
 }
@@ -152,13 +153,14 @@ func (m *Mesh) close(onPurpose bool) {
 		m.closed.Store(true)
 		close(m.done)
 		for s := range m.sleepers {
-			s.guard.Lock()
-			defer s.guard.Unlock()
+			s.lock.Lock()
+			defer s.lock.Unlock()
 		}
 		if onPurpose {
+			sys.RaceRelease()
 			m.self.left.Store(1)
 		}
-		m.bells.close()
+		m.doorbells.close()
 		_ = m.segment.Close()
 	})
 }

@@ -162,7 +162,7 @@ func TestAllToAll(t *testing.T) {
 
 func TestRopesSpanPackets(t *testing.T) {
 	var limit syscall.Rlimit
-	const procs = maxFiles + 2
+	const procs = packetFDs + 2
 	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit)); limit.Cur < procs*(procs+8) {
 		t.Skipf("%d processes in one need more than %d descriptors", procs, limit.Cur)
 	}
@@ -399,4 +399,34 @@ func BenchmarkRoundTrip(b *testing.B) {
 			b.Fatal(err)
 		}
 	}
+}
+
+// Only the race detector can fail this: it must know that a message, a barrier
+// and a departure each order what came before them and what comes after.
+func TestMeshOrdersMemoryForTheRaceDetector(t *testing.T) {
+	meshes, shared := usual(t, 2), 0
+	each(t, 2, func(i int) (err error) {
+		m := meshes[i]
+		for round := 0; round < 400 && err == nil; round++ {
+			mine := round%2 == i
+			if mine {
+				shared++
+			}
+			switch {
+			case round >= 200:
+				err = m.Barrier(t.Context())
+			case mine:
+				err = m.Send(t.Context(), 1-i, []byte{1})
+			default:
+				_, _, err = m.Recv(t.Context(), nil)
+			}
+		}
+		if i == 1 {
+			shared++
+			m.Close()
+		} else if _, _, end := m.Recv(t.Context(), nil); !errors.Is(end, ErrLeft) || shared != 401 {
+			t.Errorf("after %d steps: %v", shared, end)
+		}
+		return err
+	})
 }

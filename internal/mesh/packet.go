@@ -41,18 +41,19 @@ const (
 	magic       = "VLGM"
 	version     = 1
 	packetBytes = 48
+	packetFDs   = 128 // the most descriptors in one packet
 )
 
 type packetKind uint8
 
 // The packets, in the order of their use. The leader is the rank that took the
-// name, and the others are its guests.
+// name, and the others are its followers.
 const (
-	knock    packetKind = iota + 1 // guest, with its rope
-	admit                          // leader
-	memory                         // leader, with the segment
-	rope                           // leader, with ropes; as many packets as it takes
-	attached                       // guest
+	packetHello    packetKind = iota + 1 // from a follower, with its wakeFD
+	packetWelcome                        // from the leader
+	packetSegment                        // from the leader, with the segment
+	packetWakeFDs                        // from the leader, with everyone's; as many packets as it takes
+	packetAttached                       // from a follower
 )
 
 // packet builds a packet. Its token shows that the sender knows the job's key.

@@ -11,32 +11,32 @@ import (
 // room in one queue, or for a barrier.
 //
 // It arms by storing a number that it has never used in its word, looks once
-// more, and parks. A peer publishes, loads the word, and rings unless it has
-// already rung for that number. Each side stores before it loads, so one of
+// more, and parks. A peer publishes, loads the word, and notifies it unless it has
+// already done so for that number. Each side stores before it loads, so one of
 // them sees the other. Peers never clear the word: one that stopped between
-// clearing and ringing would swallow the wake-ups of all the rest.
+// clearing and notifying would swallow the wake-ups of all the rest.
 type sleeper struct {
-	guard  wait.Mutex
+	lock   wait.Mutex
 	spin   wait.Waiter
 	word   *atomic.Uint64
-	naps   uint64
-	parked atomic.Bool // set before the word, so whoever hears the bell sees it
-	poke   chan struct{}
+	arms   uint64
+	parked atomic.Bool // set before the word, so whoever reads the doorbell sees it
+	signal wait.Signal
 }
 
 func (s *sleeper) init(word *atomic.Uint64) {
-	s.guard.Init()
-	s.word, s.poke = word, make(chan struct{}, 1)
+	s.lock.Init()
+	s.word, s.signal = word, wait.NewSignal()
 }
 
 // park waits until ready may be true, or the call must end.
 func (m *Mesh) park(ctx context.Context, s *sleeper, ready func() bool) {
-	s.naps++
+	s.arms++
 	s.parked.Store(true)
-	s.word.Store(s.naps)
+	s.word.Store(s.arms)
 	if !ready() {
 		select {
-		case <-s.poke:
+		case <-s.signal:
 		case <-ctx.Done():
 		case <-m.done:
 		}
@@ -45,22 +45,22 @@ func (m *Mesh) park(ctx context.Context, s *sleeper, ready func() bool) {
 	s.parked.Store(false)
 }
 
-// rouse rings p's bell if word is armed afresh. The caller has just published
-// something, and keeps in rung the number that it last answered.
-func (m *Mesh) rouse(p *peer, word *atomic.Uint64, rung *uint64) {
-	nap := word.Load()
-	if nap == 0 || nap == *rung {
+// wakePeer notifies p if word holds a new number. The caller has just published
+// something, and keeps in answered the number that it last answered.
+func (m *Mesh) wakePeer(p *peer, word *atomic.Uint64, answered *uint64) {
+	armed := word.Load()
+	if armed == 0 || armed == *answered {
 		return
 	}
-	*rung = nap
+	*answered = armed
 	if p == m.self {
 		m.wakeAll()
 	} else {
-		m.bells.ring(p.index)
+		m.doorbells.notify(p.index)
 	}
 }
 
-// wakeAll has every parked call look again: a bell does not say what it is for.
+// wakeAll has every parked call look again: a notification does not say what it is for.
 func (m *Mesh) wakeAll() {
 	for s := range m.sleepers {
 		s.wake()
@@ -69,10 +69,7 @@ func (m *Mesh) wakeAll() {
 
 func (s *sleeper) wake() {
 	if s.parked.Load() {
-		select {
-		case s.poke <- struct{}{}:
-		default:
-		}
+		s.signal.Notify()
 	}
 }
 

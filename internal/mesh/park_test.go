@@ -13,20 +13,20 @@ const (
 	asBuilt       variant = iota
 	noSecondLook          // park without looking again
 	oneNumber             // arm with the same number each time
-	peersClear            // a sender clears the word, and then rings
+	peersClear            // a sender clears the word, and then notifies
 	parkedTooLate         // set parked after the second look
 )
 
 const modelMessages = 2
 
 type model struct {
-	word, naps   int
-	queued       [2]int
-	bell, poke   bool
-	parked       bool
-	heard        bool // the bell's goroutine has read, and not yet looked at parked
-	receiverStep int
-	senders      [2]struct{ step, sent, rung int }
+	word, arms         int
+	queued             [2]int
+	doorbell, signaled bool
+	parked             bool
+	heard              bool // the doorbell's goroutine has read, and not yet looked at parked
+	receiverStep       int
+	senders            [2]struct{ step, sent, answered int }
 }
 
 func (m model) send(i int, v variant) (model, bool) {
@@ -43,11 +43,11 @@ func (m model) send(i int, v variant) (model, bool) {
 		s.step = 0
 		if v == peersClear && m.word != 0 {
 			m.word, s.step = 0, 2
-		} else if m.word != 0 && m.word != s.rung {
-			s.rung, s.step = m.word, 2
+		} else if m.word != 0 && m.word != s.answered {
+			s.answered, s.step = m.word, 2
 		}
 	case 2:
-		m.bell, s.step = true, 0
+		m.doorbell, s.step = true, 0
 	}
 	return m, true
 }
@@ -55,9 +55,9 @@ func (m model) send(i int, v variant) (model, bool) {
 func (m model) listen() (model, bool) {
 	switch {
 	case m.heard:
-		m.heard, m.poke = false, m.poke || m.parked
-	case m.bell:
-		m.bell, m.heard = false, true
+		m.heard, m.signaled = false, m.signaled || m.parked
+	case m.doorbell:
+		m.doorbell, m.heard = false, true
 	default:
 		return m, false
 	}
@@ -76,10 +76,10 @@ func (m model) receive(v variant) (model, bool) {
 	case 2:
 		m.parked = v != parkedTooLate
 	case 3:
-		if m.naps++; v == oneNumber {
-			m.naps = 1
+		if m.arms++; v == oneNumber {
+			m.arms = 1
 		}
-		m.word = m.naps
+		m.word = m.arms
 	case 4, 5: // look again
 		if v != noSecondLook && m.queued[step-4] > 0 {
 			m.receiverStep = 8
@@ -87,10 +87,10 @@ func (m model) receive(v variant) (model, bool) {
 	case 6:
 		m.parked = true
 	case 7:
-		if !m.poke {
+		if !m.signaled {
 			return m, false
 		}
-		m.poke = false
+		m.signaled = false
 	case 8:
 		m.word = 0
 	case 9:

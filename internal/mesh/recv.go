@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -16,42 +17,42 @@ var ErrInterrupted = errors.New("interrupted")
 // in a large mesh as in a small one.
 const pollWidth = 4
 
-// receiver is the state of Recv, under its sleeper's guard.
+// receiver is the state of Recv, under its sleeper's lock.
 type receiver struct {
 	sleeper
-	next        int   // the peer whose turn it is
-	guest       *peer // whose unfinished message lies in the caller's buffer
-	guestSpin   wait.Waiter
+	next        int   // the peer to look at first
+	filling     *peer // the peer whose unfinished message lies in the caller's buffer
+	fillingSpin wait.Waiter
 	spills      sync.Pool // of *[]byte
 	interrupted atomic.Bool
 }
 
-// inbound is the receiving end of a queue, under the receiver's guard.
+// inbound is the receiving end of a queue, under the receiver's lock.
 type inbound struct {
 	queue
-	taken   uint64 // the head, which is never read back
-	arrived uint64 // the last tail that passed its check
-	offset  int    // taken, within the ring
-	rung    uint64
-	ended   bool // Recv has reported the peer's end
+	taken    uint64 // the head, which is never read back
+	arrived  uint64 // the last tail that passed its check
+	offset   int    // taken, within the ring
+	answered uint64
+	ended    bool // Recv has reported the peer's end
 
 	partial []byte  // the message so far
 	total   uint32  // its full size
-	spill   *[]byte // partial's home if that is not a caller's buffer
+	spill   *[]byte // holds partial while that is not in a caller's buffer
 }
 
 // Recv returns the next whole message from any peer, in buf if it has the
 // capacity. Any call may write to all of that capacity, until it returns. Each
 // peer's end is reported once, as a *PeerError, after its last whole message.
 //
-// Peers take turns. A message whose sender pauses is set aside, so at most one
+// Peers are served in rotation. A message whose sender pauses is set aside, so at most one
 // unfinished message for each peer is held outside the segment.
 func (m *Mesh) Recv(ctx context.Context, buf []byte) (msg []byte, from int, err error) {
 	r := &m.receiver
-	if err := m.enter(ctx, &r.guard); err != nil {
+	if err := m.enter(ctx, &r.lock); err != nil {
 		return nil, 0, err
 	}
-	defer r.guard.Unlock()
+	defer r.lock.Unlock()
 	defer r.evict()
 	for {
 		p := m.choose()
@@ -82,7 +83,7 @@ func (m *Mesh) Interrupt() {
 // since leaving one costs a copy.
 func (m *Mesh) choose() *peer {
 	r := &m.receiver
-	if p := r.guest; p != nil && (p.hasNews() || r.guestSpin.Spin(p.hasNews)) {
+	if p := r.filling; p != nil && (p.hasNews() || r.fillingSpin.Spin(p.hasNews)) {
 		r.next = p.index
 		return p
 	}
@@ -96,7 +97,7 @@ func (m *Mesh) poll() bool {
 	return m.scan(min(pollWidth, len(m.peers))) || m.receiver.interrupted.Load()
 }
 
-// scan passes the turn on, at most n times, until it is with a peer that has news.
+// scan advances next, at most n times, until it names a peer that has news.
 func (m *Mesh) scan(n int) bool {
 	for range n {
 		if m.peers[m.receiver.next].hasNews() {
@@ -134,6 +135,7 @@ func (m *Mesh) take(p *peer, buf []byte) (msg []byte, whole bool, err error) {
 		}
 		in.arrived = tail
 	}
+	sys.RaceAcquire()
 	h := readHeader(in.ring[in.offset:])
 	if flaw := p.check(h); flaw != "" {
 		return nil, false, m.end(p, p.corrupt(flaw))
@@ -141,7 +143,7 @@ func (m *Mesh) take(p *peer, buf []byte) (msg []byte, whole bool, err error) {
 	if h.offset == 0 {
 		r.forget(p)
 		r.evict()
-		r.guest, in.partial, in.total = p, buf[:0], h.total
+		r.filling, in.partial, in.total = p, buf[:0], h.total
 	}
 	in.makeRoom(int(h.length))
 	if h.buffer != 0 {
@@ -153,7 +155,7 @@ func (m *Mesh) take(p *peer, buf []byte) (msg []byte, whole bool, err error) {
 	in.offset = in.wrap(in.offset + h.span())
 	in.taken += uint64(h.span())
 	in.head.Store(in.taken)
-	m.rouse(p, in.sendArm, &in.rung)
+	m.wakePeer(p, in.sendArm, &in.answered)
 	if len(in.partial) < int(in.total) {
 		return nil, false, nil
 	}
@@ -176,8 +178,8 @@ func (p *peer) check(h header) string {
 	return ""
 }
 
-// makeRoom lets partial take n more bytes. Memory follows what has arrived, and
-// not what a header promises.
+// makeRoom lets partial take n more bytes. It allocates in proportion to the
+// bytes that have arrived, whatever size a header announces.
 func (in *inbound) makeRoom(n int) {
 	if need := len(in.partial) + n; need > cap(in.partial) {
 		size := min(int64(in.total), max(4*int64(need), 1<<20))
@@ -203,14 +205,14 @@ func (r *receiver) finish(p *peer, buf []byte) []byte {
 
 // evict moves an unfinished message out of the caller's buffer.
 func (r *receiver) evict() {
-	if r.guest == nil {
+	if r.filling == nil {
 		return
 	}
-	in := &r.guest.in
+	in := &r.filling.in
 	if in.spill, _ = r.spills.Get().(*[]byte); in.spill == nil {
 		in.spill = new([]byte)
 	}
-	in.partial, r.guest = append((*in.spill)[:0], in.partial...), nil
+	in.partial, r.filling = append((*in.spill)[:0], in.partial...), nil
 }
 
 // forget drops what p has sent of a message.
@@ -221,16 +223,17 @@ func (r *receiver) forget(p *peer) {
 		r.spills.Put(in.spill)
 	}
 	in.partial, in.total, in.spill = nil, 0, nil
-	if r.guest == p {
-		r.guest = nil
+	if r.filling == p {
+		r.filling = nil
 	}
 }
 
 // end gives p's queue up, and tells a sender that may still be alive.
 func (m *Mesh) end(p *peer, err *PeerError) error {
+	sys.RaceAcquire()
 	m.receiver.forget(p)
 	p.in.ended = true
 	p.in.head.Store(poisoned)
-	m.rouse(p, p.in.sendArm, &p.in.rung)
+	m.wakePeer(p, p.in.sendArm, &p.in.answered)
 	return err
 }

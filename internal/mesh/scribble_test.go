@@ -112,7 +112,7 @@ func TestScribblingPeer(t *testing.T) {
 				for i := uint64(0); ctx.Err() == nil; i++ {
 					words[rand.N(len(words))].Store(rand.Uint64() >> rand.N(65))
 					bad.peers[0].out.tail.Store(i / 8 * headerBytes)
-					bad.bells.ring(int(i % 2))
+					bad.doorbells.notify(int(i % 2))
 				}
 			case 1:
 				for err == nil {

@@ -4,17 +4,19 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+
+	"github.com/verbline/verbline/internal/sys"
 )
 
-// outbound is the sending end of a queue, under its sleeper's guard.
+// outbound is the sending end of a queue, under its sleeper's lock.
 type outbound struct {
 	queue
 	sleeper
-	sent   uint64 // the tail, which is never read back
-	offset int    // sent, within the ring
-	freed  uint64 // the last head that passed its check
-	rung   uint64
-	failed *PeerError
+	sent     uint64 // the tail, which is never read back
+	offset   int    // sent, within the ring
+	freed    uint64 // the last head that passed its check
+	answered uint64
+	failed   *PeerError
 
 	filled atomic.Uint64 // where the last record with a full buffer ends; lenders load it
 }
@@ -24,14 +26,14 @@ type outbound struct {
 func (m *Mesh) Send(ctx context.Context, to int, msg []byte) error {
 	p := &m.peers[to]
 	out := &p.out
-	if err := m.enter(ctx, &out.guard); err != nil {
+	if err := m.enter(ctx, &out.lock); err != nil {
 		return err
 	}
-	defer out.guard.Unlock()
+	defer out.lock.Unlock()
 	moved := func() bool { return out.head.Load() != out.freed || p.hungUp.Load() }
 	for at := 0; ; {
 		if len(msg)-at > m.inlineLimit {
-			m.refresh(p) // the lender reads the head anyway, and takes a bad one for progress
+			m.refresh(p) // checks the head, since the lender would mistake a bad one for progress
 		}
 		if out.failed == nil && p.gone() {
 			out.failed = p.departure()
@@ -89,8 +91,9 @@ func (m *Mesh) publish(p *peer, h header, piece []byte) {
 	h.put(out.ring[out.offset:])
 	out.offset = out.wrap(out.offset + h.span())
 	out.sent += uint64(h.span())
+	sys.RaceRelease()
 	out.tail.Store(out.sent)
-	m.rouse(p, p.recvArm, &out.rung)
+	m.wakePeer(p, p.recvArm, &out.answered)
 }
 
 // refresh reads the head, and reports whether that changed anything.
@@ -100,7 +103,7 @@ func (m *Mesh) refresh(p *peer) bool {
 	if head < out.freed || head > out.sent {
 		out.failed = p.corrupt("a queue's head is out of range")
 		out.tail.Store(poisoned)
-		m.rouse(p, p.recvArm, &out.rung)
+		m.wakePeer(p, p.recvArm, &out.answered)
 		return true
 	}
 	changed := head != out.freed
@@ -147,8 +150,8 @@ func (l *lender) lend(p *peer, until uint64) (index, held int) {
 	return l.first + free, held
 }
 
-// over reports whether the buffer is free. Whatever the peer says or suffers,
-// it is not while a Send is filling it.
+// over reports whether the buffer is free. It is never free while a Send is
+// filling it, even if the peer has died or has stored a false head.
 func (l *loan) over() bool {
 	out := &l.to.out
 	return out.filled.Load() >= l.until && (out.head.Load() >= l.until || l.to.hungUp.Load())

@@ -10,7 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/sys"
+	"github.com/verbline/verbline/internal/testkit/litmus"
 )
 
 func shared(t *testing.T, r *Region, rights Rights) Files {
@@ -128,5 +130,39 @@ func TestMap(t *testing.T) {
 			t.Errorf("%v is accepted", f)
 		}
 		_ = f.Close()
+	}
+}
+
+func TestViewNoticesRevocationDuringAnAccess(t *testing.T) {
+	// The flag is the view's own first word, so this write revokes it.
+	file := memfd(t, unix.F_SEAL_SHRINK)
+	view, err := OpenView(Files{file, file}, 4096, ReadWrite)
+	check(t, err)
+	defer view.Close()
+	if _, err := view.Do(&Access{Verb: link.Write, Bytes: []byte{1}}); !errors.Is(err, ErrRevoked) {
+		t.Errorf("the access gives %v", err)
+	}
+}
+
+// A write that succeeds has landed before the revocation, so the owner sees it afterwards.
+func TestViewOrdersAnAccessBeforeItsLastCheck(t *testing.T) {
+	var g Registry
+	r := newRegion(t, &g, 4096, ReadWrite)
+	view, err := OpenView(shared(t, r, ReadWrite), 4096, ReadWrite)
+	check(t, err)
+	defer view.Close()
+	flag, word, access := revokedWord(r.flag.bytes), pool.Word32(r.Bytes(), 0), Access{Verb: link.Write, Bytes: []byte{1}}
+	var seen uint32
+	write := func() { _, err = view.Do(&access) }
+	revoke := func() {
+		flag.Store(1)
+		seen = word.Load()
+	}
+	if late := litmus.Run(revoke, write, func() bool {
+		flag.Store(0)
+		word.Store(0)
+		return err == nil && seen == 0
+	}); late > 0 {
+		t.Errorf("%d successful writes landed after the revocation", late)
 	}
 }

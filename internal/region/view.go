@@ -48,6 +48,10 @@ func (v *View) Do(a *Access) (old uint64, err error) {
 	if revoked.Load() == 0 {
 		old, err = a.perform(v.data.bytes)
 	}
+	// An atomic load may overtake earlier plain accesses: stores on amd64, and loads
+	// too on arm64. An atomic store between them keeps them in order.
+	var fence atomic.Uint32
+	fence.Store(1)
 	if revoked.Load() != 0 {
 		old, err = 0, ErrRevoked
 	}

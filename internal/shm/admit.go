@@ -49,7 +49,7 @@ func (l *listener) acceptAll(socket *os.File) {
 			pause = min(2*pause, maxRetryPause)
 		case borrowed:
 			<-l.pending
-			l.turnAway(fd, os.NewSyscallError("accept", unix.EMFILE))
+			l.refuseAndClose(fd, os.NewSyscallError("accept", unix.EMFILE))
 		default:
 			pause = minRetryPause
 			l.running.Go(func() {
@@ -95,7 +95,7 @@ func (s *spareFD) release() {
 	}
 }
 
-func (l *listener) turnAway(fd int, why error) {
+func (l *listener) refuseAndClose(fd int, why error) {
 	socket := os.NewFile(uintptr(fd), "shared-memory socket")
 	l.refuse(socket, why)
 	_ = socket.Close()
@@ -104,7 +104,7 @@ func (l *listener) turnAway(fd int, why error) {
 // admit takes one dialer from its connect to the user's Accept.
 func (l *listener) admit(fd int) {
 	if err := l.checkDialer(fd); err != nil {
-		l.turnAway(fd, err)
+		l.refuseAndClose(fd, err)
 		return
 	}
 	socket := os.NewFile(uintptr(fd), "shared-memory socket")
@@ -126,7 +126,7 @@ func (l *listener) admit(fd int) {
 }
 
 func (l *listener) refuse(socket *os.File, err error) {
-	if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.EPIPE) || l.ctx.Err() != nil {
+	if errors.Is(err, io.EOF) || errors.Is(err, unix.EPIPE) || l.ctx.Err() != nil {
 		return // the dialer has chosen another path, or the listener is closing
 	}
 	err = explain(err)
@@ -136,7 +136,7 @@ func (l *listener) refuse(socket *os.File, err error) {
 
 // welcome reads a greeting, maps its segment and answers.
 func (l *listener) welcome(c *conn) (addrs link.Addrs, _ error) {
-	hello, file, err := l.awaitGreeting(c.bell.socket)
+	hello, file, err := l.awaitGreeting(c.doorbell.socket)
 	if err != nil {
 		return addrs, err
 	}
@@ -156,7 +156,7 @@ func (l *listener) welcome(c *conn) (addrs link.Addrs, _ error) {
 	if err := c.open(segment, false); err != nil {
 		return addrs, err
 	}
-	return addrs, transmit(c.bell.socket, answer{port: addrs.Remote.Port()}.encode(), nil)
+	return addrs, transmit(c.doorbell.socket, answer{port: addrs.Remote.Port()}.encode(), nil)
 }
 
 func (l *listener) awaitGreeting(socket *os.File) (greeting, *os.File, error) {
@@ -176,9 +176,7 @@ func (l *listener) awaitGreeting(socket *os.File) (greeting, *os.File, error) {
 		}
 	}
 	if err != nil {
-		if file != nil {
-			_ = file.Close()
-		}
+		_ = file.Close()
 		return hello, nil, err
 	}
 	_ = socket.SetReadDeadline(time.Time{})

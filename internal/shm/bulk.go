@@ -17,10 +17,10 @@ const (
 	// Bypassing must win winsNeeded trials in a row, each by a factor of winFactor.
 	winsNeeded = 3
 	winFactor  = 1.75
-	// It then lasts for a spell. A trial in its midst would be unfair, since the
+	// It then lasts for bypassBytes. A trial during that time would be unfair, since the
 	// ring is not in any cache: it follows after settleGap of plain copies.
-	spell     = 128 << 20
-	settleGap = 3 << 19
+	bypassBytes = 128 << 20
+	settleGap   = 3 << 19
 )
 
 // A bulkCopier chooses how to copy into the ring. The zero value starts with a trial.
@@ -54,13 +54,13 @@ func (b *bulkCopier) step(cost float64) {
 	switch {
 	case !b.bypassing:
 		*b = bulkCopier{bypassing: true, plainCost: cost, wins: b.wins}
-	case b.plainCost == 0: // the spell is over, and one win renews it
+	case b.plainCost == 0: // bypassBytes have been copied, and one win renews the bypassing
 		*b = bulkCopier{left: settleGap, wins: winsNeeded - 1}
 	case b.plainCost < winFactor*cost:
 		*b = bulkCopier{left: trialGap}
 	case b.wins+1 < winsNeeded:
 		*b = bulkCopier{left: retrialGap, wins: b.wins + 1}
 	default:
-		*b = bulkCopier{left: spell, bypassing: true}
+		*b = bulkCopier{left: bypassBytes, bypassing: true}
 	}
 }

@@ -27,28 +27,34 @@ type conn struct {
 
 	// down is set, before both directions are woken, once the peer has hung up
 	// or broken the rules; broken says how it broke them.
-	down   atomic.Bool
-	broken atomic.Pointer[error]
-	closed atomic.Bool
-	bell   bell
+	down     atomic.Bool
+	broken   atomic.Pointer[error]
+	closed   atomic.Bool
+	doorbell doorbell
 
 	identity  uint64
 	peer      string
 	transport *Transport
-	sweeper   *wait.Sweeper
+	poller    sharedPoller
 	tenant    *quota.Group
 	segment   *pool.Segment
 	counted   *quota.Charge
 	initial   claim
-	watch     int32  // its number among the hangups
+	token     int32  // its number among the hangups
 	onClose   func() // may be nil
+}
+
+// A sharedPoller is a *wait.SharedPoller, or a test's stand-in.
+type sharedPoller interface {
+	Wait(slot *wait.Slot, word *atomic.Uint64, seen uint64, ready func() bool) bool
+	Forget()
 }
 
 // newConn takes socket over and charges the tenant for a connection. From then
 // on, link.Discard undoes whatever has been done.
 func (t *Transport) newConn(socket *os.File, tenant *quota.Group) (*conn, error) {
 	c := &conn{transport: t, tenant: tenant}
-	err := c.bell.init(socket)
+	err := c.doorbell.init(socket)
 	if err == nil {
 		c.counted, err = tenant.Charge(Device, quota.Conn, 1)
 	}
@@ -74,11 +80,13 @@ func (c *conn) open(segment *pool.Segment, dialer bool) error {
 	c.recv.ring = c.recv.rings[0]
 	// The first answer waits for the listener's goroutines, which need the CPU.
 	c.recv.waiter.Skip(2)
-	c.bell.serve(link.Send, c.send.writer, c.sendable)
-	c.bell.serve(link.Recv, c.recv.reader, c.receivable)
-	if c.sweeper, err = c.transport.startSweeper(); err != nil {
+	c.doorbell.serve(link.Send, c.send.writer, c.sendable)
+	c.doorbell.serve(link.Recv, c.recv.reader, c.receivable)
+	poller, err := c.transport.startPoller()
+	if err != nil {
 		return err
 	}
+	c.poller = poller
 	return c.transport.hangups.add(c)
 }
 
@@ -90,7 +98,7 @@ func (c *conn) Info() link.Info { return link.Info{Device: Device, Identity: c.i
 
 // SendFile implements link.FileCarrier.
 func (c *conn) SendFile(f *os.File) error {
-	err := transmit(c.bell.socket, []byte{0}, f)
+	err := transmit(c.doorbell.socket, []byte{0}, f)
 	if errors.Is(err, syscall.EPIPE) {
 		return syscall.ECONNRESET // a socket cannot tell a peer that closed from one that died
 	}
@@ -99,7 +107,7 @@ func (c *conn) SendFile(f *os.File) error {
 
 // ReceiveFile implements link.FileCarrier.
 func (c *conn) ReceiveFile() (*os.File, error) {
-	if file := c.bell.takeFile(); file != nil {
+	if file := c.doorbell.takeFile(); file != nil {
 		return file, nil
 	}
 	return nil, errors.New("no file came from the peer: it sent none, or this process is out of descriptors")
@@ -108,16 +116,16 @@ func (c *conn) ReceiveFile() (*os.File, error) {
 // hangUp tells both directions that nothing more will come from the peer.
 func (c *conn) hangUp() {
 	c.down.Store(true)
-	c.bell.wake(link.Recv)
-	c.bell.wake(link.Send)
+	c.doorbell.wake(link.Recv)
+	c.doorbell.wake(link.Send)
 }
 
-// fail ends a link whose peer has broken the rules. The caller holds a guard.
+// fail ends a link whose peer has broken the rules.
 func (c *conn) fail(format string, args ...any) {
 	err := fmt.Errorf("%w: the peer corrupted shared memory: %s", syscall.EPROTO, fmt.Sprintf(format, args...))
 	if c.broken.CompareAndSwap(nil, &err) {
 		c.hangUp()
-		_ = unix.Shutdown(int(c.bell.fd), unix.SHUT_RDWR)
+		_ = unix.Shutdown(int(c.doorbell.fd), unix.SHUT_RDWR)
 		c.transport.config.Report(report.Event{Kind: report.EventConnFailed, Device: Device, Addr: c.peer, Err: err})
 	}
 }
@@ -156,7 +164,7 @@ func (c *conn) Reset() {
 		timer.Stop()
 	}
 	c.transport.hangups.remove(c)
-	c.bell.close()
+	c.doorbell.close()
 	c.counted.Release()
 	if c.onClose != nil {
 		c.onClose()
@@ -165,8 +173,8 @@ func (c *conn) Reset() {
 
 // Free implements link.Link.
 func (c *conn) Free() {
-	if c.sweeper != nil {
-		c.sweeper.Forget()
+	if c.poller != nil {
+		c.poller.Forget() // or a scan that is under way could read the segment after it is unmapped
 	}
 	if c.segment != nil {
 		_ = c.segment.Close()

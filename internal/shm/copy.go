@@ -4,6 +4,8 @@ package shm
 
 import (
 	"encoding/binary"
+
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // Put implements link.Link.
@@ -51,11 +53,11 @@ func (s *sender) fill(room, p []byte) {
 func (c *conn) Get(p []byte) bool {
 	r := &c.recv
 	start := r.offset + headerSize
-	if len(p) == 0 || len(p) > len(r.ring)-start || r.slot().Load() != header(r.position, kindData, len(p)) ||
+	if len(p) == 0 || len(p) > len(r.ring)-start || r.headerWord().Load() != header(r.position, kindData, len(p)) ||
 		len(r.unread) > 0 || r.ended || c.down.Load() {
 		return false
 	}
-	raceAcquire()
+	sys.RaceAcquire()
 	copy(p, r.ring[start:])
 	r.size = recordSize(len(p))
 	c.pass()

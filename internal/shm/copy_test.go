@@ -4,9 +4,11 @@ package shm
 
 import (
 	"bytes"
+	"runtime"
 	"testing"
 
 	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/litmus"
 )
 
 func TestCopyPastCacheAtEveryAlignment(t *testing.T) {
@@ -57,7 +59,7 @@ func TestBulkCopierFollowsTheCosts(t *testing.T) {
 		{"near", constant(0.8), 0, 0.01},
 		{"near, with accidents", oftenInterrupted, 0, 0.02},
 		{"far", constant(3), 0.95, 0.995},
-		{"near again", constant(0.8), 0, 0.13}, // the spell runs out
+		{"near again", constant(0.8), 0, 0.13}, // bypassBytes run out
 	} {
 		if got := share(&b, phase.plain, constant(1)); got < phase.least || got > phase.most {
 			t.Errorf("%s: %.3f of the bytes bypassed the cache", phase.name, got)
@@ -67,7 +69,7 @@ func TestBulkCopierFollowsTheCosts(t *testing.T) {
 
 func TestBypassedBytesArrive(t *testing.T) {
 	a, b := newRig(t).pair(t)
-	a.inner.send.bulk = bulkCopier{left: spell, bypassing: true}
+	a.inner.send.bulk = bulkCopier{left: bypassBytes, bypassing: true}
 	data := conntest.Pattern(2, 16<<20)
 	done := make(chan error)
 	go func() {
@@ -79,7 +81,7 @@ func TestBypassedBytesArrive(t *testing.T) {
 		done <- err
 	}()
 	mustRead(t, b, data)
-	if err := <-done; err != nil || canBypassCache && a.inner.send.bulk.left == spell {
+	if err := <-done; err != nil || canBypassCache && a.inner.send.bulk.left == bypassBytes {
 		t.Errorf("error %v, or nothing bypassed the cache", err)
 	}
 }
@@ -134,5 +136,32 @@ func TestPutPrefixedIsOneRecord(t *testing.T) {
 			t.Errorf("got %q, %v for %q", got, err, want)
 		}
 		mustRead(t, b, want)
+	}
+}
+
+func TestBypassedBytesPrecedeTheirHeader(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	s := &a.inner.send
+	place, room, payload := s.headerWord(), s.ring[4*cacheLine:6*cacheLine], make([]byte, 2*cacheLine)
+	var round uint64
+	var stale bool
+	write := func() {
+		copyPastCache(room, payload)
+		s.publish(place, round)
+	}
+	read := func() {
+		for polls := 1; place.Load() != round; polls++ {
+			if polls%4096 == 0 {
+				runtime.Gosched()
+			}
+		}
+		stale = room[len(room)-1] != byte(round)
+	}
+	if n := litmus.Run(write, read, func() bool {
+		round++
+		payload[len(payload)-1] = byte(round)
+		return stale
+	}); n > 0 {
+		t.Errorf("%d headers arrived before their payload", n)
 	}
 }

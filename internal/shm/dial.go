@@ -28,21 +28,21 @@ const (
 var errNoListener = unavailable(report.NoListener, "%w: no Verbline listener on this host has the address", unix.ECONNREFUSED)
 
 // Dial connects to a listener on this host. from may be unset, or lack its
-// port. With patience, another path can serve, so the listener gets only that
-// long to answer. Errors are *report.Unavailable.
-func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, tenant *quota.Group, patience time.Duration) (link.Link, link.Addrs, error) {
-	socket, err := t.reach(ctx, to, patience == 0)
+// port. A fallbackDelay means that another path can serve, so the listener gets only
+// that long to answer. Errors are *report.Unavailable.
+func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, tenant *quota.Group, fallbackDelay time.Duration) (link.Link, link.Addrs, error) {
+	socket, err := t.reach(ctx, to, fallbackDelay == 0)
 	if err != nil {
 		return nil, link.Addrs{}, explain(err)
 	}
-	if patience == 0 {
-		patience = maxDialTime
+	if fallbackDelay == 0 {
+		fallbackDelay = maxDialTime
 	}
 	addrs := link.Addrs{Local: source(from, to.TCP.Addr()), Remote: to.TCP}
 	c, err := t.newConn(socket, tenant)
 	if err == nil {
 		c.peer = to.String()
-		addrs.Local, err = c.greet(ctx, addrs, patience)
+		addrs.Local, err = c.greet(ctx, addrs, fallbackDelay)
 	}
 	if err != nil {
 		link.Discard(c)
@@ -76,7 +76,7 @@ func (t *Transport) reach(ctx context.Context, to Address, persist bool) (*os.Fi
 	return socket, err
 }
 
-// reachOnce goes on past a name that it cannot use, since anyone may have bound it.
+// reachOnce tries the next name after one that it cannot use, since anyone may have bound it.
 func (t *Transport) reachOnce(to Address) (*os.File, error) {
 	fd, err := newSocket()
 	if err != nil {
@@ -121,7 +121,7 @@ func connect(fd int, name string) (connected bool, _ error) {
 }
 
 // vet checks the listener that was found for an address. Looking at interfaces
-// is dear, so that waits until there is one.
+// is slow, so that waits until there is one.
 func (t *Transport) vet(fd int, found, to Address) error {
 	err := t.checkListener(fd, to)
 	switch {
@@ -134,7 +134,7 @@ func (t *Transport) vet(fd int, found, to Address) error {
 }
 
 // greet offers the listener a new segment, and returns this end's address.
-func (c *conn) greet(ctx context.Context, addrs link.Addrs, patience time.Duration) (netip.AddrPort, error) {
+func (c *conn) greet(ctx context.Context, addrs link.Addrs, fallbackDelay time.Duration) (netip.AddrPort, error) {
 	size, initial := plan()
 	segment, file, err := pool.Create("verbline", size, initial)
 	if err != nil {
@@ -142,7 +142,7 @@ func (c *conn) greet(ctx context.Context, addrs link.Addrs, patience time.Durati
 	}
 	c.identity = rand.Uint64()
 	// The listener maps the segment while this end gets ready.
-	sent := transmit(c.bell.socket, greeting{c.identity, addrs.Local, addrs.Remote}.encode(), file)
+	sent := transmit(c.doorbell.socket, greeting{c.identity, addrs.Local, addrs.Remote}.encode(), file)
 	_ = file.Close()
 	if err := c.open(segment, true); err != nil {
 		return addrs.Local, err
@@ -150,24 +150,22 @@ func (c *conn) greet(ctx context.Context, addrs link.Addrs, patience time.Durati
 	if sent != nil && !errors.Is(sent, unix.EPIPE) { // after EPIPE, a refusal may be waiting
 		return addrs.Local, sent
 	}
-	port, err := c.awaitAnswer(ctx, patience)
+	port, err := c.awaitAnswer(ctx, fallbackDelay)
 	return netip.AddrPortFrom(addrs.Local.Addr(), port), err
 }
 
-func (c *conn) awaitAnswer(ctx context.Context, patience time.Duration) (uint16, error) {
-	socket := c.bell.socket
-	_ = socket.SetReadDeadline(time.Now().Add(patience))
+func (c *conn) awaitAnswer(ctx context.Context, fallbackDelay time.Duration) (uint16, error) {
+	socket := c.doorbell.socket
+	_ = socket.SetReadDeadline(time.Now().Add(fallbackDelay))
 	stop := context.AfterFunc(ctx, func() { _ = socket.SetReadDeadline(time.Unix(1, 0)) })
 	var message [answerSize]byte
 	file, err := receiveFull(socket, message[:])
-	if file != nil {
-		_ = file.Close()
-	}
+	_ = file.Close()
 	switch {
 	case !stop():
 		return 0, unavailable(report.Timeout, "waiting for the listener: %w", ctx.Err())
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return 0, unavailable(report.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, patience)
+		return 0, unavailable(report.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, fallbackDelay)
 	case err != nil:
 		return 0, unavailable(report.Refused, "%w: the listener hung up without an answer", unix.ECONNREFUSED)
 	}

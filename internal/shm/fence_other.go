@@ -4,4 +4,4 @@ package shm
 
 import "sync/atomic"
 
-func storeHeader(slot *atomic.Uint64, word uint64, _ *atomic.Uint32) { slot.Store(word) }
+func storeHeader(headerWord *atomic.Uint64, word uint64, _ *atomic.Uint32) { headerWord.Store(word) }

@@ -14,8 +14,8 @@ const (
 	// idleAfter is how long a grown ring must carry less than its size before
 	// it is given back, and how long a failure to grow is remembered.
 	idleAfter = time.Second
-	// maxSweepPause bounds the back-off behind a reader that has stopped reading.
-	maxSweepPause = time.Minute
+	// maxShrinkPause bounds the back-off behind a reader that has stopped reading.
+	maxShrinkPause = time.Minute
 
 	// A direction that moves busyBytes within busyTime in records of busyRecord
 	// or more grows even if its ring is never full. In a small ring, each line
@@ -35,10 +35,10 @@ type growth struct {
 	sampled   uint64 // the position at which busy last read the clock
 	sampledAt time.Time
 
-	failed time.Time
-	timer  *time.Timer // runs sweep while any ring is claimed
-	pause  time.Duration
-	swept  uint64 // the position at the last sweep
+	failed  time.Time
+	timer   *time.Timer // runs shrink while any ring is claimed
+	pause   time.Duration
+	checked uint64 // the position at the last call of shrink
 }
 
 // grow moves to the smallest ring that holds a write of n bytes twice over, if it can.
@@ -78,9 +78,9 @@ func (c *conn) growOnce() bool {
 	}
 	g.failed = time.Time{}
 	c.enter(next)
-	g.pause, g.swept = idleAfter, s.position
+	g.pause, g.checked = idleAfter, s.position
 	if g.timer == nil {
-		g.timer = time.AfterFunc(math.MaxInt64, c.sweep)
+		g.timer = time.AfterFunc(math.MaxInt64, c.shrink)
 	}
 	g.timer.Reset(idleAfter)
 	return true
@@ -106,11 +106,11 @@ func (c *conn) enter(tier int) {
 // has room for one piece and a wrap, whatever the reader has yet to report.
 func pieceSize(tier int) int { return min(ringSizes[tier]*3/8, maxPayload) }
 
-// sweep gives back the rings that the traffic no longer needs.
-func (c *conn) sweep() {
+// shrink gives back the rings that the traffic no longer needs.
+func (c *conn) shrink() {
 	s, g := &c.send, &c.send.growth
 	if !s.lock.TryLock() {
-		c.sweepLater(idleAfter)
+		c.shrinkLater(idleAfter)
 		return
 	}
 	defer s.lock.Unlock()
@@ -118,8 +118,8 @@ func (c *conn) sweep() {
 		return
 	}
 	size := uint64(len(s.ring))
-	moved := s.position - g.swept
-	g.swept = s.position
+	moved := s.position - g.checked
+	g.checked = s.position
 	drained := s.position-max(s.freed, s.start) < size/reportsPerLap && c.vacated(0)
 	if s.tier > 0 && moved < size && drained && !s.lent && !s.ended {
 		c.enter(0)
@@ -127,7 +127,7 @@ func (c *conn) sweep() {
 	} else if moved > 0 {
 		g.pause = idleAfter
 	} else {
-		g.pause = min(2*g.pause, maxSweepPause)
+		g.pause = min(2*g.pause, maxShrinkPause)
 	}
 	claimed := false
 	for tier := 1; tier < tiers; tier++ {
@@ -148,12 +148,12 @@ func (c *conn) sweep() {
 		}
 	}
 	if claimed {
-		c.sweepLater(g.pause)
+		c.shrinkLater(g.pause)
 	}
 }
 
-// sweepLater needs no guard: the timer is set before the first sweep.
-func (c *conn) sweepLater(pause time.Duration) {
+// shrinkLater needs no lock: the timer is set before the first call of shrink.
+func (c *conn) shrinkLater(pause time.Duration) {
 	if !c.closed.Load() {
 		c.send.growth.timer.Reset(pause)
 	}

@@ -3,12 +3,10 @@
 package shm
 
 import (
-	"errors"
 	"net"
-	"os"
 	"sync"
 
-	"golang.org/x/sys/unix"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // hangups is the one goroutine that notices peers' sockets closing. With it, a
@@ -16,91 +14,55 @@ import (
 // learns of its peer's death.
 type hangups struct {
 	mu     sync.Mutex
-	epoll  *os.File // nil until the first link
-	fd     int
+	epoll  *sys.Epoll // nil until the first link
 	conns  map[int32]*conn
 	last   int32
 	closed bool
 	done   sync.WaitGroup
 }
 
-func (h *hangups) add(c *conn) error {
+func (h *hangups) add(c *conn) (err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.closed {
 		return net.ErrClosed
 	}
 	if h.epoll == nil {
-		if err := h.start(); err != nil {
+		if h.epoll, err = sys.NewEpoll(); err != nil {
 			return err
 		}
+		h.conns = map[int32]*conn{}
+		h.done.Go(func() { h.epoll.Serve(h.dispatch) })
 	}
 	for h.last++; h.last == 0 || h.conns[h.last] != nil; {
 		h.last++
 	}
-	event := unix.EpollEvent{Events: unix.EPOLLRDHUP | unix.EPOLLONESHOT, Fd: h.last}
-	if err := unix.EpollCtl(h.fd, unix.EPOLL_CTL_ADD, int(c.bell.fd), &event); err != nil {
-		return os.NewSyscallError("epoll_ctl", err)
-	}
-	c.watch, h.conns[h.last] = h.last, c
-	return nil
+	c.token, h.conns[h.last] = h.last, c
+	return h.epoll.Add(int(c.doorbell.fd), c.token, sys.HangUp)
 }
 
 // remove forgets a link. Closing its socket takes that out of the epoll set.
 func (h *hangups) remove(c *conn) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	delete(h.conns, c.watch)
+	delete(h.conns, c.token)
 }
 
-func (h *hangups) start() error {
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return os.NewSyscallError("epoll_create1", err)
-	}
-	if err := unix.SetNonblock(fd, true); err != nil {
-		_ = unix.Close(fd)
-		return os.NewSyscallError("fcntl", err)
-	}
-	epoll := os.NewFile(uintptr(fd), "shared-memory hang-ups")
-	raw, err := epoll.SyscallConn()
-	if err != nil {
-		_ = epoll.Close()
-		return err
-	}
-	h.epoll, h.fd, h.conns = epoll, fd, map[int32]*conn{}
-	h.done.Go(func() { _ = raw.Read(h.dispatch) }) // until close
-	return nil
-}
-
-func (h *hangups) dispatch(fd uintptr) (stop bool) {
-	var events [64]unix.EpollEvent
-	for {
-		n, err := unix.EpollWait(int(fd), events[:], 0)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		for _, event := range events[:max(n, 0)] {
-			h.mu.Lock()
-			c := h.conns[event.Fd]
-			h.mu.Unlock()
-			if c != nil {
-				c.hangUp()
-			}
-		}
-		if n < len(events) {
-			return false
-		}
+func (h *hangups) dispatch(token int32) {
+	h.mu.Lock()
+	c := h.conns[token]
+	h.mu.Unlock()
+	if c != nil {
+		c.hangUp()
 	}
 }
 
 func (h *hangups) close() {
 	h.mu.Lock()
 	h.closed = true
-	epoll := h.epoll
 	h.mu.Unlock()
-	if epoll != nil {
-		_ = epoll.Close()
+	if h.epoll != nil {
+		h.epoll.Close()
 	}
 	h.done.Wait()
 }

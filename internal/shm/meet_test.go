@@ -192,7 +192,7 @@ func TestDialsEndWhenNobodyAccepts(t *testing.T) {
 	}
 	queued := newEnd(t, l, addrs)
 	if _, _, err := r.Dial(t.Context(), netip.AddrPort{}, r.address, r.group, time.Millisecond); !errors.Is(err, syscall.ETIMEDOUT) {
-		t.Errorf("out of patience: %v", err)
+		t.Errorf("past the fallback delay: %v", err)
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()

@@ -4,8 +4,8 @@ package shm
 
 import "testing"
 
-// A model of bell.go, searched over every interleaving. Two sleepers park on
-// one edge-triggered socket, two peers publish and ring, and a third party
+// A model of doorbell.go, searched over every interleaving. Two sleepers park on
+// one edge-triggered socket, two peers publish and notify, and a third party
 // wakes the first sleeper. Go's atomics are sequentially consistent, so each
 // step here is one atomic operation, system call or critical section there.
 
@@ -18,7 +18,7 @@ const (
 	armBeforeForgetting
 	noPassingOn
 	noHandOver
-	ringBeforePublishing
+	notifyBeforePublishing
 )
 
 type sleeperStep uint8
@@ -54,7 +54,7 @@ type world struct {
 	armed     [2]bool
 	leader    int8 // -1 for none
 
-	following, nudge, edge bool
+	following, signaled, edge bool
 
 	waker              uint8 // 0 before, 1 amid and 2 after its one wake
 	woken, interrupted bool
@@ -67,7 +67,7 @@ func (w world) asleep(d int) bool {
 	if w.leads(d) {
 		return w.sleeper[d] == stepSleep && !w.edge && !w.interrupted
 	}
-	return w.sleeper[d] == stepSleep && !w.nudge
+	return w.sleeper[d] == stepSleep && !w.signaled
 }
 
 // lost reports whether a sleeper has something to do and nobody is on the way to wake it.
@@ -103,7 +103,7 @@ func (w world) sleeperMoves(d int, f flaw, visit func(world)) {
 		visit(w)
 		w.edge = false // reading the byte takes its edge back
 	case stepPassOn:
-		w.nudge = w.nudge || w.following && f != noPassingOn
+		w.signaled = w.signaled || w.following && f != noPassingOn
 		*step = stepArm
 	case stepArm:
 		w.armed[d] = w.armed[d] || f != armBeforeForgetting || !w.leads(d)
@@ -116,7 +116,7 @@ func (w world) sleeperMoves(d int, f flaw, visit func(world)) {
 		switch {
 		case w.asleep(d):
 		case !w.leads(d):
-			w.nudge, *step = false, stepDisarm
+			w.signaled, *step = false, stepDisarm
 		case w.interrupted || w.ready(d) && f == noSecondLook:
 			*step = stepDisarm
 		default:
@@ -127,7 +127,7 @@ func (w world) sleeperMoves(d int, f flaw, visit func(world)) {
 	case stepLeave:
 		if *step = stepOutside; w.leads(d) {
 			w.leader, w.interrupted = -1, false
-			w.nudge = w.nudge || w.following && f != noHandOver
+			w.signaled = w.signaled || w.following && f != noHandOver
 		} else {
 			w.following = false
 		}
@@ -141,14 +141,14 @@ func (w world) peerMoves(d int, f flaw, visit func(world)) {
 		if w.published[d] == 2 {
 			return
 		}
-		if *step = peerClear; f != ringBeforePublishing {
+		if *step = peerClear; f != notifyBeforePublishing {
 			w.published[d]++
 		}
 	case peerClear:
 		switch {
 		case w.armed[d]:
 			w.armed[d], *step = false, peerSend
-		case f == ringBeforePublishing:
+		case f == notifyBeforePublishing:
 			*step = peerPublishLate
 		default:
 			*step = peerIdle
@@ -171,7 +171,7 @@ func (w world) wakerMoves(visit func(world)) {
 	case w.leads(0):
 		w.interrupted = true
 	default:
-		w.nudge = w.nudge || w.following
+		w.signaled = w.signaled || w.following
 	}
 	w.waker++
 	visit(w)
@@ -208,11 +208,11 @@ func TestNoInterleavingLosesAWakeUp(t *testing.T) {
 	}
 	t.Logf("%d states", states)
 	for f, name := range map[flaw]string{
-		noSecondLook:         "the second look",
-		armBeforeForgetting:  "arming after old edges are forgotten",
-		noPassingOn:          "the leader's nudge",
-		noHandOver:           "handing the lead over",
-		ringBeforePublishing: "publishing before ringing",
+		noSecondLook:           "the second look",
+		armBeforeForgetting:    "arming after old edges are forgotten",
+		noPassingOn:            "the leader's notification of the follower",
+		noHandOver:             "handing the lead over",
+		notifyBeforePublishing: "publishing before notifying",
 	} {
 		if _, lost := search(f); lost == nil {
 			t.Errorf("the search finds nothing wrong without %s", name)

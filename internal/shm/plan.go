@@ -36,7 +36,7 @@ func plan() (size, initial int) {
 
 // Bits of lane.reader and lane.writer.
 const (
-	flagParked uint32 = 1 << iota // its owner sets it; whoever clears it rings the bell
+	flagParked uint32 = 1 << iota // its owner sets it; whoever clears it sends a notification
 	flagClosed
 )
 

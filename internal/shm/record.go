@@ -48,7 +48,7 @@ type cursor struct {
 	position uint64 // in the stream of records, over all rings
 }
 
-func (c *cursor) slot() *atomic.Uint64 {
+func (c *cursor) headerWord() *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Pointer(&c.ring[c.offset]))
 }
 

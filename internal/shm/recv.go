@@ -5,6 +5,7 @@ package shm
 import (
 	"io"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -34,7 +35,7 @@ func (c *conn) Peek() ([]byte, error) {
 	}
 	// Read before the header: whatever a peer wrote before it went is then seen.
 	down := c.down.Load()
-	word := r.slot().Load()
+	word := r.headerWord().Load()
 	if !down && word>>32 != tag(r.position) && !r.ended {
 		return nil, nil
 	}
@@ -51,7 +52,7 @@ func (r *receiver) open(word uint64) bool {
 	if n-1 >= uint64(len(r.ring)-start) || r.ended {
 		return false
 	}
-	raceAcquire()
+	sys.RaceAcquire()
 	end := start + int(n)
 	r.unread, r.size = r.ring[start:end:end], recordSize(int(n))
 	return true
@@ -70,7 +71,7 @@ func (c *conn) peekControl() ([]byte, error) {
 		if c.broken.Load() != nil {
 			return nil, c.failure()
 		}
-		word := r.slot().Load()
+		word := r.headerWord().Load()
 		if word>>32 != tag(r.position) {
 			if down {
 				return nil, c.failure()
@@ -88,7 +89,7 @@ func (c *conn) peekControl() ([]byte, error) {
 			r.cursor = cursor{r.rings[value], 0, r.position + recordAlign}
 			c.report()
 		case kind == kindEnd:
-			raceAcquire()
+			sys.RaceAcquire()
 			r.ended = true
 		default:
 			c.fail("it sent a record of kind %d and length %d at offset %d in a ring of %d bytes", kind, value, r.offset, len(r.ring))
@@ -126,6 +127,6 @@ func (c *conn) report() {
 	r.consumed.Store(r.position)
 	if r.writer.Load()&flagParked != 0 {
 		r.waiter.ExpectWakeUp()
-		c.bell.ring(r.writer)
+		c.doorbell.notify(r.writer)
 	}
 }

@@ -58,8 +58,8 @@ func TestRandomSteps(t *testing.T) {
 			switch step := random.IntN(101); {
 			case step == 100:
 				if a.inner.send.growth.timer != nil {
-					a.inner.sweep()
-					a.inner.sweep()
+					a.inner.shrink()
+					a.inner.shrink()
 				}
 			case step < writing && sent < len(data):
 				a.inner.send.lock.Lock()
@@ -130,7 +130,7 @@ func TestRingsGrowAndShrink(t *testing.T) {
 	}
 }
 
-func TestActiveEndsNeitherAllocateNorRing(t *testing.T) {
+func TestActiveEndsNeitherAllocateNorNotify(t *testing.T) {
 	a, b := newRig(t).pair(t)
 	message := make([]byte, 64)
 	if n := testing.AllocsPerRun(2000, func() {
@@ -140,7 +140,7 @@ func TestActiveEndsNeitherAllocateNorRing(t *testing.T) {
 		t.Errorf("%v allocations for each message", n)
 	}
 	for _, e := range []end{a, b} {
-		if n, err := unix.IoctlGetInt(int(e.inner.bell.fd), unix.SIOCINQ); n != 0 || err != nil {
+		if n, err := unix.IoctlGetInt(int(e.inner.doorbell.fd), unix.SIOCINQ); n != 0 || err != nil {
 			t.Errorf("%d wake-ups were sent to an end that never parked (%v)", n, err)
 		}
 	}
@@ -178,7 +178,7 @@ func TestImpossibleWordsFailTheLink(t *testing.T) {
 	} {
 		r := newRig(t)
 		a, b := r.pair(t)
-		a.inner.send.slot().Store(word)
+		a.inner.send.headerWord().Store(word)
 		if _, err := b.Read(make([]byte, 1)); !errors.Is(err, syscall.EPROTO) {
 			t.Errorf("%s: Read gave %v", name, err)
 		}
@@ -244,7 +244,7 @@ func FuzzRecords(f *testing.F) {
 		_, b := r.pair(t)
 		reader := &b.inner.recv
 		for ; len(words) >= 4; words = words[4:] {
-			reader.slot().Store(tag(reader.position)<<32 | uint64(binary.LittleEndian.Uint32(words)))
+			reader.headerWord().Store(tag(reader.position)<<32 | uint64(binary.LittleEndian.Uint32(words)))
 			data, err := b.inner.Peek()
 			if err != nil {
 				if !errors.Is(err, io.EOF) && !errors.Is(err, syscall.EPROTO) {
@@ -264,7 +264,7 @@ func TestPeerThatVanishes(t *testing.T) {
 	a, b := newRig(t).pair(t)
 	data := conntest.Pattern(2, 300<<10)
 	mustWrite(t, a, data)
-	_ = unix.Shutdown(int(a.inner.bell.fd), unix.SHUT_RDWR)
+	_ = unix.Shutdown(int(a.inner.doorbell.fd), unix.SHUT_RDWR)
 	eventually(t, "a writer that never waits learns of it", func() bool {
 		_, err := b.Write([]byte{1})
 		return errors.Is(err, syscall.ECONNRESET)

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -54,7 +55,7 @@ func (c *conn) Commit(n int, _ bool) error {
 	return nil
 }
 
-// fits reports whether a record of n bytes can go at the cursor with no more ado.
+// fits reports whether a record of n bytes can go at the cursor without a wrap, growth or an error.
 func (c *conn) fits(n int) bool {
 	s := &c.send
 	return n <= s.piece && recordSize(n) <= s.room && s.reader.Load()&flagClosed == 0 && !c.down.Load()
@@ -63,11 +64,11 @@ func (c *conn) fits(n int) bool {
 // commit is the hot path, so what it calls for every record is inlined.
 func (c *conn) commit(n int) {
 	s := &c.send
-	slot, word, size := s.slot(), header(s.position, kindData, n), recordSize(n)
+	headerWord, word, size := s.headerWord(), header(s.position, kindData, n), recordSize(n)
 	s.room -= size
 	s.advance(size)
-	s.clearSlot()
-	if s.publish(slot, word) {
+	s.clearNextHeader()
+	if s.publish(headerWord, word) {
 		c.wakeReader()
 	}
 	if answered := &c.recv.gauge.answered; !answered.Load() {
@@ -122,7 +123,7 @@ func (c *conn) makeRoom(want int) (int, error) {
 	}
 }
 
-// free leaves out one slot, so that a switch or the end always fits.
+// free leaves out room for one header, so that a switch or the end always fits.
 func (s *sender) free() int {
 	return len(s.ring) - recordAlign - int(s.position-max(s.freed, s.start))
 }
@@ -142,34 +143,34 @@ func (c *conn) loadConsumed() bool {
 // control sends a record without a payload, and goes on at next.
 func (c *conn) control(kind, value int, next cursor) {
 	s := &c.send
-	slot, word := s.slot(), header(s.position, kind, value)
+	headerWord, word := s.headerWord(), header(s.position, kind, value)
 	s.cursor, s.room = next, 0
-	s.clearSlot()
-	if s.publish(slot, word) {
+	s.clearNextHeader()
+	if s.publish(headerWord, word) {
 		c.wakeReader()
 	}
 }
 
-// clearSlot comes before publish, once the cursor has moved past a record. The
-// reader looks at the cursor's slot next, where an earlier lap's payload could
+// clearNextHeader comes before publish, once the cursor has moved past a record. The
+// reader looks at the cursor's header word next, where an earlier lap's payload could
 // pass for a header. Reading it is cheaper than always clearing it.
-func (s *sender) clearSlot() {
-	if next := s.slot(); next.Load()>>32 == tag(s.position) {
+func (s *sender) clearNextHeader() {
+	if next := s.headerWord(); next.Load()>>32 == tag(s.position) {
 		next.Store(0)
 	}
 }
 
 // publish stores a header, and reports whether the reader must be woken.
-func (s *sender) publish(slot *atomic.Uint64, word uint64) (parked bool) {
-	raceRelease()
+func (s *sender) publish(headerWord *atomic.Uint64, word uint64) (parked bool) {
+	sys.RaceRelease()
 	// Store, then load: pairs with the reader's arming and second look in park.
-	storeHeader(slot, word, &s.fence)
+	storeHeader(headerWord, word, &s.fence)
 	return s.reader.Load()&flagParked != 0
 }
 
 func (c *conn) wakeReader() {
 	c.recv.waiter.ExpectWakeUp()
-	c.bell.ring(c.send.reader)
+	c.doorbell.notify(c.send.reader)
 }
 
 // CloseWrite implements link.Link.
@@ -177,9 +178,9 @@ func (c *conn) CloseWrite() error {
 	s := &c.send
 	if !s.ended {
 		s.ended, s.lent, s.room = true, false, 0
-		raceRelease()
-		s.slot().Store(header(s.position, kindEnd, 0))
-		c.bell.ring(s.reader)
+		sys.RaceRelease()
+		s.headerWord().Store(header(s.position, kindEnd, 0))
+		c.doorbell.notify(s.reader)
 	}
 	return nil
 }

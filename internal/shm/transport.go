@@ -23,8 +23,8 @@ type Transport struct {
 	shared  atomic.Int64 // bytes charged
 
 	mu      sync.Mutex
-	sweeper *wait.Sweeper // nil until the first link
-	turn    *turn         // the sweeper's
+	poller  *wait.SharedPoller // nil until the first link
+	netpoll *netpollYield      // the poller's
 	closed  bool
 }
 
@@ -39,26 +39,26 @@ func (t *Transport) Close() {
 	t.hangups.close()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.closed = true; t.sweeper != nil {
-		t.sweeper.Close()
-		t.turn.close()
+	if t.closed = true; t.poller != nil {
+		t.poller.Close()
+		t.netpoll.close()
 	}
 }
 
-// startSweeper returns the sweeper that the Transport's links share.
-func (t *Transport) startSweeper() (_ *wait.Sweeper, err error) {
+// startPoller returns the poller that the Transport's links share.
+func (t *Transport) startPoller() (_ *wait.SharedPoller, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed {
 		return nil, net.ErrClosed
 	}
-	if t.sweeper == nil {
-		if t.turn, err = newTurn(); err != nil {
+	if t.poller == nil {
+		if t.netpoll, err = newNetpollYield(); err != nil {
 			return nil, err
 		}
-		t.sweeper = wait.NewSweeper(t.turn.take)
+		t.poller = wait.NewSharedPoller(t.netpoll.yield)
 	}
-	return t.sweeper, nil
+	return t.poller, nil
 }
 
 // A claim is a charge for shared bytes.

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // unmappedID is what the kernel reports for every user or group that has no
@@ -32,12 +33,7 @@ var unmappedID = sync.OnceValue(func() int64 {
 // sameID reports whether two numbers surely mean one user, or one group.
 func sameID(a, b uint32) bool { return a == b && int64(a) != unmappedID() }
 
-func peerOf(fd int) (*unix.Ucred, error) {
-	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	return peer, os.NewSyscallError("getsockopt", err)
-}
-
-// checkUser guards an abstract name, which has no permissions of its own.
+// checkUser decides who may use an abstract socket name, which has no permissions of its own.
 func (t *Transport) checkUser(uid uint32) error {
 	trusted := func(other uint32) bool { return sameID(uid, other) }
 	if trusted(uint32(os.Geteuid())) || slices.ContainsFunc(t.config.Users, trusted) {
@@ -51,7 +47,7 @@ func (t *Transport) checkUser(uid uint32) error {
 
 // checkListener is the dialer's check of whom it has reached, before it sends anything.
 func (t *Transport) checkListener(fd int, to Address) error {
-	peer, err := peerOf(fd)
+	peer, err := sys.Peer(fd)
 	if err != nil {
 		return err
 	}
@@ -61,21 +57,21 @@ func (t *Transport) checkListener(fd int, to Address) error {
 		if err := unix.Stat(to.Unix, &file); err != nil {
 			return unavailable(report.NoListener, "%s: %w", to.Unix, err)
 		}
-		if sameID(peer.Uid, file.Uid) || peer.Uid == 0 {
+		if sameID(peer.UID, file.Uid) || peer.UID == 0 {
 			return nil
 		}
 	}
-	return t.checkUser(peer.Uid)
+	return t.checkUser(peer.UID)
 }
 
 // checkDialer is the listener's check of who has connected.
 func (l *listener) checkDialer(fd int) error {
-	peer, err := peerOf(fd)
+	peer, err := sys.Peer(fd)
 	if err != nil {
 		return err
 	}
 	if !l.address.isFile() {
-		return l.transport.checkUser(peer.Uid)
+		return l.transport.checkUser(peer.UID)
 	}
 	// The socket file's permissions decide as they are now: programs set them after Listen.
 	var file unix.Stat_t
@@ -84,10 +80,10 @@ func (l *listener) checkDialer(fd int) error {
 	}
 	_, err = unix.Getxattr(l.address.Unix, "system.posix_acl_access", nil)
 	plainMode := errors.Is(err, unix.ENODATA) || errors.Is(err, unix.ENOTSUP)
-	if mayWrite(&file, plainMode, peer.Uid, append(peerGroups(fd), peer.Gid)) {
+	if mayWrite(&file, plainMode, peer.UID, append(peerGroups(fd), peer.GID)) {
 		return nil
 	}
-	return unavailable(report.OtherUser, "the mode of %s does not let user %d write to it", l.address.Unix, peer.Uid)
+	return unavailable(report.OtherUser, "the mode of %s does not let user %d write to it", l.address.Unix, peer.UID)
 }
 
 // mayWrite applies a file's mode to a user. In doubt it says no, which leaves

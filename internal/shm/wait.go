@@ -7,7 +7,7 @@ import (
 	"github.com/verbline/verbline/internal/wait"
 )
 
-// Wait implements link.Link. It polls, or has the sweeper poll, or parks.
+// Wait implements link.Link. It polls, or has the poller poll, or parks.
 func (c *conn) Wait(d link.Direction) {
 	ready, waiter := false, &c.recv.waiter
 	if d == link.Send {
@@ -16,10 +16,10 @@ func (c *conn) Wait(d link.Direction) {
 	} else {
 		ready = !wait.Crowded() && (c.dropBack() || c.pollRecord())
 	}
-	if !ready && (!wait.Crowded() || !c.sit(d)) {
-		c.bell.park(d)
+	if !ready && (!wait.Crowded() || !c.delegate(d)) {
+		c.doorbell.park(d)
 	}
-	if woken := &c.bell.woken[d&1]; woken.Load() {
+	if woken := &c.doorbell.woken[d&1]; woken.Load() {
 		woken.Store(false)
 		waiter.Disregard()
 	}
@@ -31,34 +31,34 @@ func (c *conn) pollRecord() bool {
 		c.warmUp()
 	}
 	r := &c.recv
-	slot := r.slot()
-	seen := slot.Load()
-	return seen>>32 == tag(r.position) || r.waiter.SpinOn(slot, seen, c.receivable)
+	headerWord := r.headerWord()
+	seen := headerWord.Load()
+	return seen>>32 == tag(r.position) || r.waiter.SpinOn(headerWord, seen, c.receivable)
 }
 
-// sit leaves the polling to the sweeper, and reports whether there is news. The
-// sweeper watches the one word that the peer's progress changes; all other news
-// comes through bell.wake.
-func (c *conn) sit(d link.Direction) bool {
-	seat := &c.bell.seats[d]
+// delegate leaves the polling to the poller, and reports whether there is news. The
+// poller reads the one word that the peer's progress changes; all other news
+// comes through doorbell.wake.
+func (c *conn) delegate(d link.Direction) bool {
+	waitSlot, ready := &c.doorbell.waitSlots[d], c.doorbell.sleepers[d].ready
 	if d == link.Send {
-		return c.sweeper.Wait(seat, c.send.consumed, c.send.freed, c.sendable)
+		return c.poller.Wait(waitSlot, c.send.consumed, c.send.freed, ready)
 	}
-	slot := c.recv.slot()
-	return c.sweeper.Wait(seat, slot, slot.Load(), c.receivable)
+	headerWord := c.recv.headerWord()
+	return c.poller.Wait(waitSlot, headerWord, headerWord.Load(), ready)
 }
 
 // Wake implements link.Link.
-func (c *conn) Wake(d link.Direction) { c.bell.wake(d) }
+func (c *conn) Wake(d link.Direction) { c.doorbell.wake(d) }
 
 // sendable reports whether a Reserve that found no room should try again.
 func (c *conn) sendable() bool {
 	s := &c.send
-	return s.consumed.Load() != s.freed || s.reader.Load()&flagClosed != 0 || c.bell.woken[link.Send].Load() || c.down.Load()
+	return s.consumed.Load() != s.freed || s.reader.Load()&flagClosed != 0 || c.doorbell.woken[link.Send].Load() || c.down.Load()
 }
 
 // receivable reports whether a Peek that found nothing should try again.
 func (c *conn) receivable() bool {
 	r := &c.recv
-	return r.slot().Load()>>32 == tag(r.position) || c.bell.woken[link.Recv].Load() || c.down.Load()
+	return r.headerWord().Load()>>32 == tag(r.position) || c.doorbell.woken[link.Recv].Load() || c.down.Load()
 }

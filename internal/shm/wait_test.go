@@ -12,38 +12,40 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/testkit/conntest"
+	"github.com/verbline/verbline/internal/testkit/litmus"
 	"github.com/verbline/verbline/internal/testkit/waittest"
 	"github.com/verbline/verbline/internal/wait"
 )
 
-// stallSweeper gives an end a sweeper that does nothing until resume, so that
-// a waiter stays seated however slow the test is.
-func stallSweeper(t *testing.T, e end) (stalled <-chan struct{}, resume func()) {
+// stallPoller gives an end a poller that does nothing until resume, so that
+// a waiter stays delegated however slow the test is.
+func stallPoller(t *testing.T, e end) (stalled <-chan struct{}, resume func()) {
 	entered, gate := make(chan struct{}), make(chan struct{})
 	enter, resume := sync.OnceFunc(func() { close(entered) }), sync.OnceFunc(func() { close(gate) })
-	e.inner.sweeper = wait.NewSweeper(func() {
+	stalling := wait.NewSharedPoller(func() {
 		enter()
 		<-gate
 	})
+	e.inner.poller = stalling
 	t.Cleanup(func() {
 		resume()
-		e.inner.sweeper.Close()
+		stalling.Close()
 	})
 	return entered, resume
 }
 
-// sitDown starts one wait with the sweeper, past any spell in which all must park.
-func sitDown(e end, d link.Direction) <-chan bool {
+// startDelegated starts one wait with the poller, past any spell in which all must park.
+func startDelegated(e end, d link.Direction) <-chan bool {
 	waittest.EndParking()
 	news := make(chan bool, 1)
-	go func() { news <- e.inner.sit(d) }()
+	go func() { news <- e.inner.delegate(d) }()
 	return news
 }
 
-func TestSeatedWaiterHearsOfEverything(t *testing.T) {
+func TestDelegatedWaiterHearsOfEverything(t *testing.T) {
 	for name, c := range map[string]struct {
 		direction link.Direction
-		swept     bool // the news is the sweeper's to find
+		polled    bool // the news is the poller's to find
 		event     func(t *testing.T, waiter, peer end)
 	}{
 		"data":     {link.Recv, true, func(t *testing.T, _, peer end) { mustWrite(t, peer, []byte("x")) }},
@@ -55,10 +57,10 @@ func TestSeatedWaiterHearsOfEverything(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a, b := newRig(t).pair(t)
 			mustWrite(t, a, make([]byte, 4096))
-			stalled, resume := stallSweeper(t, a)
-			news := sitDown(a, c.direction)
+			stalled, resume := stallPoller(t, a)
+			news := startDelegated(a, c.direction)
 			<-stalled
-			if c.event(t, a, b); c.swept {
+			if c.event(t, a, b); c.polled {
 				resume()
 			}
 			if !<-news {
@@ -72,7 +74,7 @@ func TestSeatedWaiterHearsOfEverything(t *testing.T) {
 }
 
 // More connections wait than may poll, while others close and are unmapped
-// under the sweeper's eyes.
+// while the poller scans.
 func TestCrowdOfConnections(t *testing.T) {
 	r := newRig(t)
 	var all sync.WaitGroup
@@ -101,14 +103,47 @@ func TestCrowdOfConnections(t *testing.T) {
 	all.Wait()
 }
 
-// Each turn must be ended by its own signal, without the counter being read.
-func TestTurnsEnd(t *testing.T) {
-	turn, err := newTurn()
+// Each yield must be ended by its own signal, without the counter being read.
+func TestNetpollYieldsEnd(t *testing.T) {
+	netpoll, err := newNetpollYield()
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer turn.close()
-	if allocs := testing.AllocsPerRun(1000, turn.take); allocs != 0 {
-		t.Errorf("a turn allocates %v times", allocs)
+	defer netpoll.close()
+	if allocs := testing.AllocsPerRun(1000, netpoll.yield); allocs != 0 {
+		t.Errorf("a yield allocates %v times", allocs)
+	}
+}
+
+// A forgetfulPoller runs a function in place of Forget.
+type forgetfulPoller struct {
+	sharedPoller
+	forget func()
+}
+
+func (p forgetfulPoller) Forget() { p.forget() }
+
+func TestPollerForgetsBeforeTheSegmentIsUnmapped(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	mapped := false
+	a.inner.poller = forgetfulPoller{a.inner.poller, func() { mapped = a.inner.segment.Bytes() != nil }}
+	if _ = a.Close(); !mapped || a.inner.segment.Bytes() != nil {
+		t.Error("the segment was unmapped before the poller had forgotten it, or not at all")
+	}
+}
+
+// Either the writer sees the reader's flag, or the reader sees the record.
+func TestPublishAndParkNeverMissEachOther(t *testing.T) {
+	a, b := newRig(t).pair(t)
+	s, place := &a.inner.send, a.inner.send.headerWord()
+	var notified, found bool
+	publish := func() { notified = s.publish(place, header(0, kindData, 1)) }
+	park := func() { found = b.inner.doorbell.arm(&b.inner.doorbell.sleepers[link.Recv]) }
+	if missed := litmus.Run(park, publish, func() bool {
+		place.Store(0)
+		s.reader.Store(0)
+		return !notified && !found
+	}); missed > 0 {
+		t.Errorf("%d wake-ups were lost", missed)
 	}
 }

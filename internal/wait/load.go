@@ -19,7 +19,7 @@ const (
 var (
 	spinners    atomic.Int32 // waiters that are yielding
 	maxSpinners atomic.Int32 // 0 until first needed; negative for none
-	seated      atomic.Int32 // waiters that are with a Sweeper, or have yet to run since
+	delegated   atomic.Int32 // waiters that sleep in a SharedPoller, or have not run since it woke them
 	parks       atomic.Int32 // waits left that park at once
 )
 
@@ -40,30 +40,30 @@ func spinnerLimit() int32 {
 }
 
 // Crowded reports whether as many waiters poll as may. One more should go to a
-// Sweeper: even a brief poll would keep a CPU from those that are ready to run.
+// SharedPoller: even a brief poll would keep a CPU from those that are ready to run.
 func Crowded() bool {
 	limit := maxSpinners.Load()
-	return limit > 0 && spinners.Load()+min(seated.Load(), 1) >= limit
+	return limit > 0 && spinners.Load()+min(delegated.Load(), 1) >= limit
 }
 
-// noteDelay says that some waits have sat out a time slice.
+// noteDelay records that some waits have each lost a time slice.
 func noteDelay(waits int) { parks.Store(max(parks.Load(), int32(min(waits*parksPerDelay, maxParks)))) }
 
-// mustPark reports whether this wait pays for a delay.
+// mustPark reports whether this wait is one of those that park at once after a delay.
 func mustPark() bool { return parks.Load() > 0 && parks.Add(-1) >= 0 }
 
 var (
-	started   = time.Now()
-	lastHeard atomic.Int64 // since started
+	started     = time.Now()
+	lastNetpoll atomic.Int64 // since started
 )
 
 // networkDue reports true once a millisecond. Go polls the network only when a
 // processor has nothing to run, which a yielding waiter keeps from happening.
 func networkDue() bool {
 	now := int64(time.Since(started))
-	if now-lastHeard.Load() < int64(time.Millisecond) {
+	if now-lastNetpoll.Load() < int64(time.Millisecond) {
 		return false
 	}
-	lastHeard.Store(now)
+	lastNetpoll.Store(now)
 	return true
 }

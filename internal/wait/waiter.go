@@ -1,4 +1,5 @@
-// Package wait decides how long a waiter polls before it parks.
+// Package wait decides how long a waiter polls before it parks, and has the
+// Mutex and the Signal on which goroutines park inside the process.
 //
 // Polling saves a wake-up, which costs fifty round trips through shared memory.
 // But a poller holds a CPU that its own goroutines or its peer may need, so a
@@ -9,8 +10,8 @@
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - Where yields cost time slices, all the process's waiters park for a while.
-//   - With one processor, park rather than yield during a collection, and once a millisecond for the netpoller.
-//   - Waiters beyond those few do not poll: a Sweeper does it for them all.
+//   - With one processor, park once a millisecond, so that the netpoller and the garbage collector get to run.
+//   - Waiters beyond those few do not poll: a SharedPoller does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 package wait
 
@@ -40,16 +41,16 @@ const (
 	maxStreak = 8
 )
 
-// A Waiter is the memory of one place that waits. The zero value is ready. One
+// A Waiter remembers how recent waits at one place went. The zero value is ready. One
 // goroutine at a time calls Spin.
 type Waiter struct {
-	skip    uint16 // waits left that park at once
-	backoff uint16 // twice what skip became at the last miss
-	before  uint16 // backoff before the last wait
-	streak  uint8
-	credit  credit // against yields that cost a time slice
-	gaveWay bool   // the last wait that polled was cut short for the netpoller
-	waking  atomic.Bool
+	skip       uint16 // waits left that park at once
+	backoff    uint16 // twice what skip became at the last miss
+	before     uint16 // backoff before the last wait
+	streak     uint8
+	slowYields tolerance // of yields that cost a time slice
+	gaveWay    bool      // the last wait that polled was cut short for the netpoller
+	waking     atomic.Bool
 }
 
 // ExpectWakeUp says that the peer has just been woken, so that its answer will
@@ -97,7 +98,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		return false
 	}
 	took, hit := w.yieldAndPoll(ready)
-	if w.credit.overdrawn(took > timeSlice) {
+	if w.slowYields.exceeded(took > timeSlice) {
 		noteDelay(1)
 	}
 	if hit && took < shortWait && w.streak < maxStreak/2 {
@@ -118,14 +119,10 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 func (w *Waiter) giveWay() bool {
 	again := w.gaveWay
 	w.gaveWay = false
-	switch {
-	case runtime.GOMAXPROCS(0) > 1:
+	if runtime.GOMAXPROCS(0) > 1 || !networkDue() {
 		return false
-	case collecting():
-		return true
-	case !networkDue():
-		return false
-	case again: // these waits are slow, and never get to learn it by yielding
+	}
+	if again { // these waits are slow, which they cannot learn while they never yield
 		w.streak /= 2
 		w.miss()
 	}
@@ -169,7 +166,7 @@ func (w *Waiter) yieldAndPoll(ready func() bool) (took time.Duration, hit bool) 
 		if poll(laterPolls, ready) {
 			return took, true
 		}
-		stopped := round > 0 && took == 0 // the clock, as under synctest
+		stopped := round > 0 && took == 0 // the clock stands still, as under synctest
 		if stopped || took > 2*wakeBudget || wasted > wakeBudget || wasted > budget && !w.waking.Load() {
 			return took, false
 		}

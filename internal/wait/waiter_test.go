@@ -38,7 +38,7 @@ func TestMissesBackOffAndHitsRecover(t *testing.T) {
 func TestOnlyAHabitOfLosingTimeSlicesMakesWaitersPark(t *testing.T) {
 	defer parks.Store(0)
 	synctest.Test(t, func(t *testing.T) {
-		w := Waiter{credit: maxCredit}
+		w := Waiter{slowYields: maxTolerance}
 		for lost := 1; lost <= 3; lost++ {
 			n := 0
 			w.Skip(0)
@@ -101,7 +101,7 @@ func TestIdleEndsAndRespectsAQuota(t *testing.T) {
 func oneProcessor(t *testing.T) {
 	processors, percent := runtime.GOMAXPROCS(1), debug.SetGCPercent(-1)
 	t.Cleanup(func() {
-		lastHeard.Store(0)
+		lastNetpoll.Store(0)
 		debug.SetGCPercent(percent)
 		runtime.GOMAXPROCS(processors)
 	})
@@ -111,7 +111,7 @@ func oneProcessor(t *testing.T) {
 func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
 	oneProcessor(t)
 	synctest.Test(t, func(t *testing.T) {
-		lastHeard.Store(int64(time.Since(started)))
+		lastNetpoll.Store(int64(time.Since(started)))
 		yields := func() bool { return polls(new(Waiter), 0) > briefPolls }
 		early := yields()
 		time.Sleep(time.Millisecond)
@@ -124,7 +124,7 @@ func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
 func TestSlowWaitsBackOffOnTheOnlyProcessor(t *testing.T) {
 	oneProcessor(t)
 	synctest.Test(t, func(t *testing.T) {
-		lastHeard.Store(int64(time.Since(started)))
+		lastNetpoll.Store(int64(time.Since(started)))
 		w, spun := Waiter{streak: maxStreak}, 0
 		for range 1000 {
 			time.Sleep(time.Millisecond) // so the network is due every time

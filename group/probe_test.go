@@ -19,7 +19,7 @@ func TestWatchJudgesDials(t *testing.T) {
 		silent   = &verbline.PathError{Reason: verbline.ReasonFailed, Err: syscall.ETIMEDOUT}
 		timedOut = dial(syscall.ETIMEDOUT)
 	)
-	// Each dial takes a third of the patience, and only the last may end the rank.
+	// Each dial takes a third of the timeout, and only the last may end the rank.
 	for name, c := range map[string]struct {
 		dials []error
 		want  error

@@ -11,15 +11,15 @@ import (
 
 func never() bool { return false }
 
-// A heldSweeper stands in its first turn until release, with every wait queued.
-type heldSweeper struct {
-	*Sweeper
+// A heldPoller stands in its first netpollYield until release, with every wait queued.
+type heldPoller struct {
+	*SharedPoller
 	release func()
 }
 
-func newHeldSweeper(t *testing.T) heldSweeper {
+func newHeldPoller(t *testing.T) heldPoller {
 	gate := make(chan struct{})
-	s := heldSweeper{NewSweeper(func() { <-gate }), sync.OnceFunc(func() { close(gate) })}
+	s := heldPoller{NewSharedPoller(func() { <-gate }), sync.OnceFunc(func() { close(gate) })}
 	t.Cleanup(func() {
 		s.release()
 		s.Close()
@@ -28,21 +28,21 @@ func newHeldSweeper(t *testing.T) heldSweeper {
 	return s
 }
 
-// sit starts a wait for word to leave zero, and returns once it sleeps or has ended.
-func (s heldSweeper) sit(seat *Seat, word *atomic.Uint64) <-chan bool {
+// start starts a wait for word to leave zero, and returns once it sleeps or has ended.
+func (s heldPoller) start(slot *Slot, word *atomic.Uint64) <-chan bool {
 	answer := make(chan bool, 1)
-	go func() { answer <- s.Wait(seat, word, 0, never) }()
+	go func() { answer <- s.Wait(slot, word, 0, never) }()
 	synctest.Wait()
 	return answer
 }
 
-func TestSweeperAnswersEveryWait(t *testing.T) {
+func TestPollerAnswersEveryWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newHeldSweeper(t)
+		s := newHeldPoller(t)
 		var words [100]atomic.Uint64
 		var answers []<-chan bool
 		for i := range words {
-			answers = append(answers, s.sit(new(Seat), &words[i]))
+			answers = append(answers, s.start(new(Slot), &words[i]))
 			words[i].Store(uint64(i % 2))
 		}
 		s.release()
@@ -51,22 +51,22 @@ func TestSweeperAnswersEveryWait(t *testing.T) {
 				t.Errorf("wait %d was told %v", i, hit)
 			}
 		}
-		if n := seated.Load(); n != 0 {
-			t.Errorf("%d waiters still count as seated", n)
+		if n := delegated.Load(); n != 0 {
+			t.Errorf("%d waiters still count as delegated", n)
 		}
 	})
 }
 
-func TestWakeNeedsNoSweepAndFreesTheWord(t *testing.T) {
+func TestWakeNeedsNoScanAndFreesTheWord(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, seat := newHeldSweeper(t), new(Seat)
-		gone := s.sit(seat, nil) // a look at this word would panic
-		seat.Wake()
+		s, slot := newHeldPoller(t), new(Slot)
+		gone := s.start(slot, nil) // a look at this word would panic
+		slot.Wake()
 		if !<-gone {
 			t.Error("a woken wait was told to park")
 		}
-		seat.Wake() // nobody is there, so it must leave nothing for the next
-		next := s.sit(seat, new(atomic.Uint64))
+		slot.Wake() // nobody is there, so it must leave nothing for the next
+		next := s.start(slot, new(atomic.Uint64))
 		s.release()
 		if <-next {
 			t.Error("a wait had the answer to an earlier one")
@@ -74,13 +74,13 @@ func TestWakeNeedsNoSweepAndFreesTheWord(t *testing.T) {
 	})
 }
 
-func TestForgetOutlastsASweep(t *testing.T) {
-	s := NewSweeper(runtime.Gosched)
+func TestForgetOutlastsAScan(t *testing.T) {
+	s := NewSharedPoller(runtime.Gosched)
 	defer s.Close()
-	// This sweep stops halfway, in giving an answer that has no room.
-	seat, word := Seat{answer: make(chan bool)}, new(atomic.Uint64)
-	s.admit(watch{seat: &seat, ticket: seat.take(), word: word, seen: 1})
-	for tries := 0; seat.ticket.Load() != 0 && tries < 60_000; tries++ {
+	// This scan stops halfway, in giving an answer that has no room.
+	slot, word := Slot{answer: make(chan bool)}, new(atomic.Uint64)
+	s.admit(entry{slot: &slot, ticket: slot.take(), word: word, seen: 1})
+	for tries := 0; slot.ticket.Load() != 0 && tries < 60_000; tries++ {
 		time.Sleep(time.Millisecond)
 	}
 	forgotten := make(chan struct{})
@@ -90,36 +90,36 @@ func TestForgetOutlastsASweep(t *testing.T) {
 	}()
 	select {
 	case <-forgotten:
-		t.Error("Forget returned during a sweep")
+		t.Error("Forget returned during a scan")
 	case <-time.After(20 * time.Millisecond):
 	}
-	<-seat.answer
+	<-slot.answer
 	<-forgotten
 	parks.Store(0)
 }
 
-func TestNewsBeforeSittingIsNotMissed(t *testing.T) {
+func TestNewsBeforeSleepingIsNotMissed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, seat := newHeldSweeper(t), new(Seat)
+		s, slot := newHeldPoller(t), new(Slot)
 		for name, ready := range map[string]func() bool{
 			"ready":           func() bool { return true },
-			"woken":           func() bool { seat.Wake(); return false },
-			"ready and woken": func() bool { seat.Wake(); return true },
+			"woken":           func() bool { slot.Wake(); return false },
+			"ready and woken": func() bool { slot.Wake(); return true },
 		} {
-			if !s.Wait(seat, nil, 0, ready) || len(seat.answer) != 0 {
-				t.Errorf("%s: told to park, or %d answers are left over", name, len(seat.answer))
+			if !s.Wait(slot, nil, 0, ready) || len(slot.answer) != 0 {
+				t.Errorf("%s: told to park, or %d answers are left over", name, len(slot.answer))
 			}
 		}
 	})
 }
 
-func TestSeatedWaitersCrowdOthersOut(t *testing.T) {
+func TestDelegatedWaitersCrowdOthersOut(t *testing.T) {
 	defer maxSpinners.Store(0)
 	synctest.Test(t, func(t *testing.T) {
 		SetCPUQuota(2)
-		s := newHeldSweeper(t)
+		s := newHeldPoller(t)
 		before := Crowded()
-		answer := s.sit(new(Seat), new(atomic.Uint64))
+		answer := s.start(new(Slot), new(atomic.Uint64))
 		during := Crowded()
 		s.release()
 		<-answer
@@ -131,8 +131,8 @@ func TestSeatedWaitersCrowdOthersOut(t *testing.T) {
 
 func TestALostTimeSliceMakesWaitersPark(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newHeldSweeper(t)
-		answer := s.sit(new(Seat), new(atomic.Uint64))
+		s := newHeldPoller(t)
+		answer := s.start(new(Slot), new(atomic.Uint64))
 		time.Sleep(2 * timeSlice)
 		s.release()
 		<-answer
@@ -148,10 +148,10 @@ func TestALostTimeSliceMakesWaitersPark(t *testing.T) {
 
 func TestTimeSpentOnNewWaitsIsNoDelay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newHeldSweeper(t)
+		s := newHeldPoller(t)
 		var answer <-chan bool
 		for range 2 * timeSlice / workPerHit {
-			answer = s.sit(new(Seat), new(atomic.Uint64))
+			answer = s.start(new(Slot), new(atomic.Uint64))
 		}
 		time.Sleep(2 * timeSlice)
 		s.release()
@@ -161,14 +161,14 @@ func TestTimeSpentOnNewWaitsIsNoDelay(t *testing.T) {
 	})
 }
 
-func TestFutileSweepsBackOff(t *testing.T) {
+func TestFutileScansBackOff(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newHeldSweeper(t)
+		s := newHeldPoller(t)
 		for range 4 {
 			s.collect(false, true)
 		}
 		refused := 0
-		for refused < maxSkip && len(s.sit(new(Seat), new(atomic.Uint64))) == 1 {
+		for refused < maxSkip && len(s.start(new(Slot), new(atomic.Uint64))) == 1 {
 			refused++
 		}
 		if refused != 7 {
@@ -177,33 +177,33 @@ func TestFutileSweepsBackOff(t *testing.T) {
 	})
 }
 
-func TestClosedSweeperTurnsWaitsAway(t *testing.T) {
-	s := NewSweeper(runtime.Gosched)
+func TestClosedPollerTurnsWaitsAway(t *testing.T) {
+	s := NewSharedPoller(runtime.Gosched)
 	s.Close()
 	s.Close()
-	if s.Wait(new(Seat), nil, 0, never) {
-		t.Error("a closed sweeper reported news")
+	if s.Wait(new(Slot), nil, 0, never) {
+		t.Error("a closed poller reported news")
 	}
 }
 
-// Sweeps and wakes race to end each wait. A lost answer hangs, and a doubled
+// Scans and wakes race to end each wait. A lost answer hangs, and a doubled
 // one blocks its sender or is left over.
 func TestEachWaitEndsOnce(t *testing.T) {
 	defer parks.Store(0)
-	s := NewSweeper(runtime.Gosched)
+	s := NewSharedPoller(runtime.Gosched)
 	defer s.Close()
 	var waiters sync.WaitGroup
 	for range 8 {
 		waiters.Go(func() {
-			var seat Seat
+			var slot Slot
 			var word atomic.Uint64
 			var others sync.WaitGroup
 			for seen := range uint64(2000) {
 				parks.Store(0)
 				others.Go(func() { word.Add(1) })
-				others.Go(seat.Wake)
-				s.Wait(&seat, &word, seen, never)
-				if others.Wait(); len(seat.answer) != 0 || seat.ticket.Load() != 0 {
+				others.Go(slot.Wake)
+				s.Wait(&slot, &word, seen, never)
+				if others.Wait(); len(slot.answer) != 0 || slot.ticket.Load() != 0 {
 					t.Error("a wait left an answer or a ticket behind")
 					return
 				}
@@ -213,15 +213,15 @@ func TestEachWaitEndsOnce(t *testing.T) {
 	waiters.Wait()
 }
 
-func TestCourtesyPausesForHabitsOnly(t *testing.T) {
-	var c courtesy
+func TestOSYieldsPauseOnlyIfSlowOnesRecur(t *testing.T) {
+	var c osYielder
 	now := time.Now()
 	paused := func(away time.Duration, hits int) bool {
 		c.away = away
 		c.judge(now, hits)
 		return c.resume.After(now)
 	}
-	for range maxCredit {
+	for range maxTolerance {
 		paused(time.Microsecond, 0)
 	}
 	for range 10 {
@@ -232,10 +232,10 @@ func TestCourtesyPausesForHabitsOnly(t *testing.T) {
 	if first, second, third := paused(2*kernelSlice, 1), paused(2*kernelSlice, 1), paused(2*kernelSlice, 1); first || second || !third {
 		t.Errorf("three lost slices paused it: %v, %v, %v", first, second, third)
 	}
-	if _, offered := c.stepAside(now); offered {
+	if _, offered := c.yield(now); offered {
 		t.Error("it stepped aside during the pause")
 	}
-	if _, offered := c.stepAside(now.Add(courtesyPause)); !offered {
+	if _, offered := c.yield(now.Add(osYieldPause)); !offered {
 		t.Error("it did not resume")
 	}
 }

@@ -2,9 +2,9 @@ package wait
 
 import "sync/atomic"
 
-// A Seat is where one waiter at a time sleeps while a Sweeper polls for it. The
+// A Slot is where one waiter at a time sleeps while a SharedPoller polls for it. The
 // zero value is ready.
-type Seat struct {
+type Slot struct {
 	// ticket names the current wait. Whoever changes it to zero ends that wait,
 	// and owes the waiter one answer unless it is the waiter itself.
 	ticket atomic.Uint64
@@ -12,7 +12,7 @@ type Seat struct {
 	answer chan bool
 }
 
-func (s *Seat) take() (ticket uint64) {
+func (s *Slot) take() (ticket uint64) {
 	if s.answer == nil {
 		s.answer = make(chan bool, 1)
 	}
@@ -21,7 +21,7 @@ func (s *Seat) take() (ticket uint64) {
 	return s.issued
 }
 
-func (s *Seat) end(ticket uint64, hit bool) {
+func (s *Slot) end(ticket uint64, hit bool) {
 	if s.ticket.CompareAndSwap(ticket, 0) {
 		s.answer <- hit
 	}
@@ -29,7 +29,7 @@ func (s *Seat) end(ticket uint64, hit bool) {
 
 // Wake ends the current wait, if there is one. Any goroutine may call it, after
 // it has made the waiter's ready function true.
-func (s *Seat) Wake() {
+func (s *Slot) Wake() {
 	if ticket := s.ticket.Load(); ticket != 0 {
 		s.end(ticket, true)
 	}

@@ -17,18 +17,18 @@ import (
 )
 
 const (
-	// farewell bounds each wait for an answer from a rank that may be stopped:
+	// answerTimeout bounds each wait for an answer from a rank that may be stopped:
 	// for the list of missing ranks, and for the other end to hang up.
-	farewell = 2 * time.Second
+	answerTimeout = 2 * time.Second
 	// writeTimeout cuts off a rank whose socket stays full. After Join, all
 	// that it can be owed fits in a socket's buffer.
 	writeTimeout = 30 * time.Second
 )
 
-// A star is the TCP connections between rank 0 and every other rank, as one of
-// them sees it. It carries the joining and, unless one mesh holds the whole
+// controlConns are the TCP connections between rank 0 and every other rank, as one of
+// them sees it. They carry the joining and, unless one mesh holds the whole
 // group, barriers and the news of departures.
-type star struct {
+type controlConns struct {
 	rank, size int
 	events     chan event
 	closing    chan struct{}
@@ -46,38 +46,38 @@ type event struct {
 	end  error
 }
 
-func newStar(rank, size int) *star {
-	return &star{
+func newControlConns(rank, size int) *controlConns {
+	return &controlConns{
 		rank: rank, size: size,
-		events:  make(chan event, 4), // a reader gets past a last frame or two, and hangs up in turn
+		events:  make(chan event, 4), // a reader gets past a last frame or two, and then hangs up too
 		closing: make(chan struct{}), conns: map[int]*net.TCPConn{},
 	}
 }
 
 // add takes over the connection to a rank, unless there is one already.
-func (s *star) add(rank int, conn net.Conn) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.conns[rank] != nil {
+func (c *controlConns) add(rank int, conn net.Conn) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.conns[rank] != nil {
 		return false
 	}
-	s.conns[rank] = conn.(*net.TCPConn)
+	c.conns[rank] = conn.(*net.TCPConn)
 	return true
 }
 
 // read starts reading the connection that add took, once its greeting is over.
-func (s *star) read(rank int, conn net.Conn) {
-	s.readers.Go(func() {
+func (c *controlConns) read(rank int, conn net.Conn) {
+	c.readers.Go(func() {
 		defer conn.Close()
 		r := bufio.NewReaderSize(conn, 256)
 		for e := (event{from: rank}); e.end == nil; {
-			e.frame, e.end = readFrame(r, s.size)
+			e.frame, e.end = readFrame(r, c.size)
 			if errors.Is(e.end, io.EOF) || errors.Is(e.end, io.ErrUnexpectedEOF) || errors.Is(e.end, syscall.ECONNRESET) {
 				e.end = mesh.ErrDied
 			}
 			select {
-			case s.events <- e:
-			case <-s.closing:
+			case c.events <- e:
+			case <-c.closing:
 			}
 		}
 	})
@@ -85,11 +85,11 @@ func (s *star) read(rank int, conn net.Conn) {
 
 // tell sends f from rank 0 to all the others, or from another rank to rank 0.
 // A failure shows as the end of that connection.
-func (s *star) tell(f frame) {
+func (c *controlConns) tell(f frame) {
 	b := f.encode()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, conn := range s.conns {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, conn := range c.conns {
 		_ = conn.SetWriteDeadline(time.Now().Add(writeTimeout))
 		if _, err := conn.Write(b); errors.Is(err, os.ErrDeadlineExceeded) {
 			conn.Close()
@@ -99,42 +99,42 @@ func (s *star) tell(f frame) {
 
 // close waits for the other ends to hang up: closing with their bytes unread
 // would reset the connection, and could drop our last frames.
-func (s *star) close() {
-	close(s.closing)
-	s.mu.Lock()
-	for _, conn := range s.conns {
+func (c *controlConns) close() {
+	close(c.closing)
+	c.mu.Lock()
+	for _, conn := range c.conns {
 		_ = conn.CloseWrite()
-		_ = conn.SetReadDeadline(time.Now().Add(farewell))
+		_ = conn.SetReadDeadline(time.Now().Add(answerTimeout))
 	}
-	s.mu.Unlock()
-	s.readers.Wait()
+	c.mu.Unlock()
+	c.readers.Wait()
 }
 
 // exchange is one round of joining: every rank gives a part of 1 to maxPart
 // bytes, and gets them all.
-func (s *star) exchange(ctx context.Context, part []byte) ([][]byte, error) {
-	if s.rank == 0 {
-		return s.gather(ctx, part)
+func (c *controlConns) exchange(ctx context.Context, part []byte) ([][]byte, error) {
+	if c.rank == 0 {
+		return c.gather(ctx, part)
 	}
-	s.tell(frame{kind: frameShare, body: part})
+	c.tell(frame{kind: frameShare, body: part})
 	var late <-chan time.Time
 	for done := ctx.Done(); ; {
 		select {
 		case <-done: // only rank 0 knows who is missing
-			s.tell(frame{kind: frameGiveUp})
-			done, late = nil, time.After(farewell)
+			c.tell(frame{kind: frameGiveUp})
+			done, late = nil, time.After(answerTimeout)
 		case <-late:
 			return nil, &RankError{0, fmt.Errorf("stopped answering: %w", ctx.Err())}
-		case e := <-s.events:
+		case e := <-c.events:
 			switch {
 			case e.end != nil:
 				return nil, &RankError{0, e.end}
 			case e.kind == frameFailed:
 				return nil, e.failure()
 			case e.kind == frameTable:
-				return decodeTable(e.body, s.size)
+				return decodeTable(e.body, c.size)
 			case e.kind == frameMissing:
-				parts, err := decodeTable(e.body, s.size)
+				parts, err := decodeTable(e.body, c.size)
 				if err != nil {
 					return nil, err
 				}
@@ -144,13 +144,13 @@ func (s *star) exchange(ctx context.Context, part []byte) ([][]byte, error) {
 	}
 }
 
-func (s *star) gather(ctx context.Context, part []byte) ([][]byte, error) {
-	parts := make([][]byte, s.size)
+func (c *controlConns) gather(ctx context.Context, part []byte) ([][]byte, error) {
+	parts := make([][]byte, c.size)
 	parts[0] = part
-	for awaited := s.size - 1; awaited > 0; {
+	for awaited := c.size - 1; awaited > 0; {
 		var e event
 		select {
-		case e = <-s.events:
+		case e = <-c.events:
 		case <-ctx.Done():
 			e.kind = frameGiveUp
 		}
@@ -160,18 +160,18 @@ func (s *star) gather(ctx context.Context, part []byte) ([][]byte, error) {
 		case e.kind == frameFailed:
 			return nil, e.failure()
 		case e.kind == frameGiveUp:
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			return nil, missing(ctx, parts, s.refusal)
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			return nil, missing(ctx, parts, c.refusal)
 		case e.kind != frameShare:
 		case parts[e.from] != nil || len(e.body) == 0 || len(e.body) > maxPart:
-			return nil, &RankError{e.from, fmt.Errorf("spoke out of turn: %w", syscall.EPROTO)}
+			return nil, &RankError{e.from, fmt.Errorf("sent a part that is repeated or malformed: %w", syscall.EPROTO)}
 		default:
 			parts[e.from] = e.body
 			awaited--
 		}
 	}
-	s.tell(frame{kind: frameTable, body: encodeTable(parts)})
+	c.tell(frame{kind: frameTable, body: encodeTable(parts)})
 	return parts, nil
 }
 
@@ -194,18 +194,18 @@ func missing(ctx context.Context, parts [][]byte, refusal error) *MissingError {
 func (f frame) failure() error { return &RankError{f.rank, errors.New(printable(f.body))} }
 
 // fail tells the others why this rank's Join has failed, so that theirs do too.
-func (s *star) fail(err error) {
-	if e, ok := errors.AsType[*MissingError](err); ok && s.rank == 0 {
-		parts := slices.Repeat([][]byte{{1}}, s.size)
+func (c *controlConns) fail(err error) {
+	if e, ok := errors.AsType[*MissingError](err); ok && c.rank == 0 {
+		parts := slices.Repeat([][]byte{{1}}, c.size)
 		for _, rank := range e.Ranks {
 			parts[rank] = nil
 		}
-		s.tell(frame{kind: frameMissing, body: encodeTable(parts)})
+		c.tell(frame{kind: frameMissing, body: encodeTable(parts)})
 		return
 	}
-	rank := s.rank
+	rank := c.rank
 	if e, ok := errors.AsType[*RankError](err); ok {
 		rank, err = e.Rank, e.Err
 	}
-	s.tell(frame{kind: frameFailed, rank: rank, body: []byte(printable([]byte(err.Error())))})
+	c.tell(frame{kind: frameFailed, rank: rank, body: []byte(printable([]byte(err.Error())))})
 }

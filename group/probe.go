@@ -11,20 +11,20 @@ import (
 	"github.com/verbline/verbline/internal/mesh"
 )
 
-// watchDelay lets a job that is simply ending end, before keepWatch acts.
-const watchDelay = 2 * time.Second
+// probeInterval is long enough for a job that is simply ending to end before the first probe.
+const probeInterval = 2 * time.Second
 
-// keepWatch connects to every rank. After rank 0 has gone, nobody announces
+// probeRanks connects to every rank. After rank 0 has gone, nobody announces
 // departures, and Recv could otherwise wait for ever.
-func (rs *remotes) keepWatch() {
+func (rs *remotes) probeRanks() {
 	rs.workers.Go(func() {
-		for pause(rs.life, watchDelay) {
-			rs.watching.Store(true)
+		for pause(rs.life, probeInterval) {
+			rs.probing.Store(true)
 			for _, r := range rs.ranks {
 				if r == nil {
 					continue
 				}
-				ctx, cancel := context.WithTimeout(rs.life, watchDelay)
+				ctx, cancel := context.WithTimeout(rs.life, probeInterval)
 				_, _ = rs.connect(ctx, r) // the attempt may outlast ctx, so dialled judges it
 				cancel()
 			}
@@ -35,12 +35,12 @@ func (rs *remotes) keepWatch() {
 // dialled loses r if an attempt to reach it shows that it has gone. The
 // greeting is no part of the attempt: a stopped rank stalls there, and lives.
 func (rs *remotes) dialled(r *remote, began time.Time, err error) {
-	if !rs.watching.Load() {
+	if !rs.probing.Load() {
 		return
 	}
-	patience := rs.dialer.Node.Config().PeerTimeout
+	timeout := rs.dialer.Node.Config().PeerTimeout
 	rs.mu.Lock()
-	cause := r.silence.judge(err, began, time.Now(), patience)
+	cause := r.silence.judge(err, began, time.Now(), timeout)
 	rs.mu.Unlock()
 	if cause != nil {
 		rs.lose(r.rank, cause)
@@ -53,7 +53,7 @@ type silence struct {
 }
 
 // judge takes the outcome of a dial, and returns the rank's end if it shows one.
-func (s *silence) judge(err error, began, now time.Time, patience time.Duration) error {
+func (s *silence) judge(err error, began, now time.Time, timeout time.Duration) error {
 	// Package net's error holds no paths, and is refused only where nobody listens.
 	absent, alive := errors.Is(err, syscall.ECONNREFUSED), err == nil
 	if paths := pathErrorsIn(err); len(paths) > 0 {
@@ -73,7 +73,7 @@ func (s *silence) judge(err error, began, now time.Time, patience time.Duration)
 	case s.since.IsZero():
 		s.since = began
 	}
-	if now.Sub(s.since) >= patience {
+	if now.Sub(s.since) >= timeout {
 		return mesh.ErrDied
 	}
 	return nil

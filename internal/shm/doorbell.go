@@ -13,32 +13,33 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
 // drainEvery is how many times this end arms before it empties its socket. The
 // netpoller is edge-triggered and each byte makes an edge, so a wake-up needs
-// no read; but the peer's send buffer must never fill. bellBuffer holds several
+// no read; but the peer's send buffer must never fill. socketBuffer holds several
 // times as many one-byte packets.
 const (
-	drainEvery = 16
-	bellBuffer = 64 << 10
+	drainEvery   = 16
+	socketBuffer = 64 << 10
 )
 
-// A bell parks and wakes the two directions of a link on its one socket. The
+// A doorbell parks and wakes the two directions of a link on its one socket. The
 // first to park leads: it waits in the netpoller and passes on every wake-up
-// to the other, which waits on a channel.
-type bell struct {
+// to the other, which waits on a Signal.
+type doorbell struct {
 	socket *os.File
 	raw    syscall.RawConn
-	fd     uintptr // valid while a guard is held
+	fd     uintptr // valid until Reset
 
 	woken [2]atomic.Bool // by wake, until the next park returns
 	arms  atomic.Int32   // since the last drain
 
-	seats    [2]wait.Seat
-	sleepers [2]sleeper
-	nudge    chan struct{} // for the follower
+	waitSlots [2]wait.Slot
+	sleepers  [2]sleeper
+	follower  wait.Signal
 
 	mu          sync.Mutex
 	leader      *sleeper
@@ -49,52 +50,50 @@ type bell struct {
 	file   *os.File // passed by the peer, and not yet taken
 }
 
-// A sleeper is how one direction arms and looks.
+// A sleeper holds what one direction needs to ask for a notification and to look for news.
 type sleeper struct {
 	flags *atomic.Uint32
 	ready func() bool
 	look  func(uintptr) bool // for RawConn.Read, made once so that parking does not allocate
 }
 
-func (b *bell) init(socket *os.File) (err error) {
-	b.socket, b.nudge = socket, make(chan struct{}, 1)
+func (b *doorbell) init(socket *os.File) (err error) {
+	b.socket, b.follower = socket, wait.NewSignal()
 	if b.raw, err = socket.SyscallConn(); err != nil {
 		return err
 	}
-	if failed := b.raw.Control(func(fd uintptr) {
-		b.fd = fd
-		err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, bellBuffer)
-	}); failed != nil {
-		return failed
-	}
-	return os.NewSyscallError("setsockopt", err)
+	return sys.WithFD(socket, func(fd int) error {
+		b.fd = uintptr(fd)
+		return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer))
+	})
 }
 
-func (b *bell) serve(d link.Direction, flags *atomic.Uint32, ready func() bool) {
+// serve sets up one direction. ready reports whether it has news.
+func (b *doorbell) serve(d link.Direction, flags *atomic.Uint32, ready func() bool) {
 	s := &b.sleepers[d]
 	s.flags, s.ready = flags, ready
 	// RawConn.Read forgets earlier edges before its first call of look. So the
-	// follower is nudged and the flag is armed in here, never before.
+	// follower is notified and the flag is armed in here, never before.
 	s.look = func(fd uintptr) bool {
 		if b.arms.Load() >= drainEvery {
 			b.drain(int(fd))
 		}
 		if b.following.Load() {
-			b.nudgeFollower()
+			b.follower.Notify()
 		}
 		return ready() || b.arm(s)
 	}
 }
 
-// arm asks the peer to ring, and takes the second look.
-func (b *bell) arm(s *sleeper) bool {
+// arm asks the peer for a notification, and then looks once more for news.
+func (b *doorbell) arm(s *sleeper) bool {
 	b.arms.Add(1)
 	s.flags.Store(flagParked)
 	return s.ready()
 }
 
-// park waits for the peer's ring or for wake. It may return early.
-func (b *bell) park(d link.Direction) {
+// park waits for the peer's notification or for wake. It may return early.
+func (b *doorbell) park(d link.Direction) {
 	s := &b.sleepers[d]
 	b.mu.Lock()
 	leads := b.leader == nil
@@ -108,7 +107,7 @@ func (b *bell) park(d link.Direction) {
 	if leads {
 		_ = b.raw.Read(s.look) // an error is the deadline that wake sets
 	} else if !b.arm(s) {
-		<-b.nudge
+		<-b.follower
 	}
 	if s.flags.Load() != 0 {
 		s.flags.Store(0)
@@ -126,62 +125,51 @@ func (b *bell) park(d link.Direction) {
 		_ = b.socket.SetReadDeadline(time.Time{})
 	}
 	if b.following.Load() {
-		b.nudgeFollower() // so that it takes the lead
+		b.follower.Notify() // so that it takes the lead
 	}
 }
 
 // wake ends the current or the next park in one direction.
-func (b *bell) wake(d link.Direction) {
+func (b *doorbell) wake(d link.Direction) {
 	b.woken[d].Store(true)
-	b.seats[d].Wake()
+	b.waitSlots[d].Wake()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.leader == &b.sleepers[d] {
 		b.interrupted = true
 		_ = b.socket.SetReadDeadline(time.Unix(1, 0))
 	} else if b.following.Load() {
-		b.nudgeFollower()
+		b.follower.Notify()
 	}
 }
 
-func (b *bell) nudgeFollower() {
-	select {
-	case b.nudge <- struct{}{}:
-	default:
-	}
-}
-
-// ring wakes the peer if it has armed flags. The caller holds a guard. A
+// notify wakes the peer if it has armed flags. A
 // failure needs no handling: the peer has gone, or has broken the rules.
-func (b *bell) ring(flags *atomic.Uint32) {
+func (b *doorbell) notify(flags *atomic.Uint32) {
 	if flags.And(^flagParked)&flagParked != 0 {
-		var sound byte
-		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, b.fd, uintptr(unsafe.Pointer(&sound)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+		var notification byte
+		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, b.fd, uintptr(unsafe.Pointer(&notification)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 	}
 }
 
 // drain empties the socket, and keeps a file that it finds there.
-func (b *bell) drain(fd int) {
+func (b *doorbell) drain(fd int) {
 	b.arms.Store(0)
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	var sounds [4 * drainEvery]byte
+	var notifications [4 * drainEvery]byte
 	for range 2 { // a file ends a read early
-		_, file, _ := receive(fd, sounds[:])
-		if file == nil {
+		_, fds, _ := sys.TryReceive(fd, notifications[:], 1)
+		if keepFile(&b.file, fds); len(fds) == 0 {
 			return
 		}
-		if b.file != nil {
-			_ = b.file.Close()
-		}
-		b.file = file
 	}
 }
 
 // takeFile returns the file that the peer has passed, if any.
-func (b *bell) takeFile() *os.File {
+func (b *doorbell) takeFile() *os.File {
 	_ = b.raw.Control(func(fd uintptr) { b.drain(int(fd)) })
-	// The drain may have swallowed a ring that a sleeper waits for.
+	// The drain may have swallowed a notification that a sleeper waits for.
 	b.wake(link.Recv)
 	b.wake(link.Send)
 	b.fileMu.Lock()
@@ -191,12 +179,10 @@ func (b *bell) takeFile() *os.File {
 	return file
 }
 
-func (b *bell) close() {
+func (b *doorbell) close() {
 	_ = b.socket.Close()
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	if b.file != nil {
-		_ = b.file.Close()
-		b.file = nil
-	}
+	_ = b.file.Close()
+	b.file = nil
 }

@@ -1,5 +1,0 @@
-//go:build go1.28
-
-package wait
-
-func collecting() bool { return false }
