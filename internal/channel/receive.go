@@ -16,6 +16,19 @@ func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 	if err := m.in.Lock(ctx); err != nil {
 		return nil, m.opError("receive", err)
 	}
+	// The hot path is a whole message that fits in buf. For anything else,
+	// errors included, receive looks again.
+	if m.total == 0 && m.broken == nil {
+		if data, _ := m.in.Peek(ctx); len(data) >= headerSize {
+			header, body := binary.LittleEndian.Uint64(data), data[headerSize:]
+			if n := header >> 8; byte(header) == recordWhole && n <= uint64(min(len(body), cap(buf), m.maxSize)) {
+				copy(buf[:n], body)
+				m.in.Release(headerSize + int(n))
+				m.in.Unlock()
+				return buf[:n], nil
+			}
+		}
+	}
 	message, record, err := m.receive(ctx, buf[:0])
 	if record != nil {
 		message = append(buf[:0], record[headerSize:]...)

@@ -74,11 +74,11 @@ func (h *half) ready() bool { return h.state.Load() == 0 && !h.taken }
 
 // Lock gives the half to the caller until Unlock. It waits for other calls and
 // for a loan to end.
-func (h *half) Lock(ctx context.Context) error {
+func (h *half) Lock(ctx context.Context) (err error) {
 	if locked := h.mu.TryLock(); !locked || h.taken {
-		return h.queue(ctx, locked)
+		err = h.queue(ctx, locked)
 	}
-	return nil
+	return
 }
 
 // Unlock undoes Lock.
