@@ -23,44 +23,138 @@ linters:
           files: ["$all", "!$test", "!${base-path}/cmd/**", "!**/prom/**", "!**/examples/**", "!**/integration/**"]
           list-mode: strict
           allow: ["$gostd", golang.org/x/, github.com/verbline/verbline]
-        # Imports point one way: command, root, paths, drivers, leaves.
-        shm:
-          files: ["**/internal/shm/**", "**/internal/mesh/**", "!$test"]
+        # Imports point down. The layers follow, from the bottom up, as docs/architecture.md draws them.
+        # Leaves know nothing of connections.
+        leaves:
+          files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]
           list-mode: strict
           allow:
             - $gostd
-            - golang.org/x/
-            - github.com/verbline/verbline/quota
-            - github.com/verbline/verbline/internal/link
-            - github.com/verbline/verbline/internal/pool
-            - github.com/verbline/verbline/internal/wait
-            - github.com/verbline/verbline/internal/units
-        rdma:
-          files: ["**/internal/rdma/**", "**/internal/cqpool/**", "**/internal/watch/**", "!$test"]
-          deny:
-            - {pkg: github.com/verbline/verbline$, desc: paths do not import the root}
-            - {pkg: github.com/verbline/verbline/internal/shm, desc: paths know nothing of each other}
-            - {pkg: github.com/verbline/verbline/internal/stream, desc: the connection sits above the paths}
-            - {pkg: github.com/verbline/verbline/internal/verbs/, desc: the path is device-neutral}
+            - &x golang.org/x/
+            - &units github.com/verbline/verbline/internal/units
+            - &quota github.com/verbline/verbline/quota
+            - &cgroup github.com/verbline/verbline/internal/cgroup
+            - &sys github.com/verbline/verbline/internal/sys
+        # The contract between a connection and its path.
+        link:
+          files: ["**/internal/link/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - *x
+            - *sys
+            - &wait github.com/verbline/verbline/internal/wait
+        # Verbs and their drivers.
         drivers:
           files: ["**/internal/verbs/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
-            - golang.org/x/
-            - github.com/verbline/verbline/internal/verbs
-            - github.com/verbline/verbline/internal/hostaddr
-            - github.com/verbline/verbline/internal/sys
-            - github.com/verbline/verbline/internal/pool
-            - github.com/verbline/verbline/internal/units
-        leaves:
-          files: ["**/internal/link/**", "**/internal/pool/**", "**/internal/wait/**", "**/internal/pmi/**", "${base-path}/quota/**", "!$test"]
+            - *x
+            - *units
+            - *sys
+            - &hostaddr github.com/verbline/verbline/internal/hostaddr
+            - &pool github.com/verbline/verbline/internal/pool
+            - &verbs github.com/verbline/verbline/internal/verbs$
+            - &verbs-softroce-wire github.com/verbline/verbline/internal/verbs/softroce/wire
+        # Shared memory. The rings and the mesh share no code.
+        shm:
+          files: ["**/internal/shm/**", "**/internal/mesh/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
-            - golang.org/x/
-            - github.com/verbline/verbline/internal/wait
-            - github.com/verbline/verbline/internal/units
+            - *x
+            - *units
+            - *quota
+            - *sys
+            - *hostaddr
+            - *pool
+            - *wait
+            - &report github.com/verbline/verbline/internal/report
+            - &link github.com/verbline/verbline/internal/link
+        # The RDMA engine knows no driver and no protocol.
+        engine:
+          files: ["**/internal/rdma/*.go", "**/internal/cqpool/**", "**/internal/watch/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - *x
+            - *units
+            - *quota
+            - *cgroup
+            - *sys
+            - *hostaddr
+            - *pool
+            - *wait
+            - *report
+            - *link
+            - *verbs
+            - &cqpool github.com/verbline/verbline/internal/cqpool
+            - &watch github.com/verbline/verbline/internal/watch
+        # Protocols on an RDMA endpoint know nothing of each other.
+        protocols:
+          files: ["**/internal/rdma/*/*.go", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - *x
+            - *units
+            - *quota
+            - *sys
+            - *pool
+            - *wait
+            - *report
+            - *link
+            - *verbs
+            - &rdma github.com/verbline/verbline/internal/rdma$
+            - &rdma-onesided github.com/verbline/verbline/internal/rdma/onesided
+        # The connection knows no path.
+        connection:
+          files: ["**/internal/stream/**", "!$test"]
+          list-mode: strict
+          allow: [$gostd, *x, *sys, *wait, *link]
+        # Regions, and access to those of a peer.
+        memory:
+          files: ["**/internal/region/**", "**/internal/remote/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - *x
+            - *units
+            - *quota
+            - *sys
+            - *pool
+            - *wait
+            - *link
+            - &region github.com/verbline/verbline/internal/region
+        # Messages and remote memory on a connection.
+        channel:
+          files: ["**/internal/channel/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - *x
+            - *units
+            - *quota
+            - *sys
+            - *pool
+            - *wait
+            - *link
+            - *region
+            - &stream github.com/verbline/verbline/internal/stream
+            - &remote github.com/verbline/verbline/internal/remote
+        # The public packages and the command may use all of that, but nothing that is only for tests.
+        top:
+          files: ["$all", "!$test", "!**/internal/testkit/**", "!**/integration/**"]
+          deny:
+            - {pkg: github.com/verbline/verbline/internal/testkit, desc: it must stay out of the binaries of users}
+        # What is built on the public API does not reach below it for connections.
+        clients:
+          files: ["${base-path}/cmd/**", "**/group/**", "**/prom/**", "**/examples/**", "**/internal/bench/**", "!$test"]
+          deny:
+            - {pkg: *stream, desc: use the public API}
+            - {pkg: github.com/verbline/verbline/internal/channel, desc: use the public API}
+            - {pkg: github.com/verbline/verbline/internal/shm, desc: use the public API}
         unsafe:
           files:
             - $all
@@ -68,6 +162,7 @@ linters:
             - "!**/internal/shm/**"
             - "!**/internal/mesh/**"
             - "!**/internal/pool/**"
+            - "!**/internal/sys/**"
             - "!**/internal/wait/**"
             - "!**/internal/region/**"
             - "!**/internal/verbs/**"

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"runtime"
-	"sync"
 
 	"github.com/verbline/verbline/internal/channel"
 )
@@ -70,7 +69,6 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		_ = conn.Close()
 		return nil, fmt.Errorf("ChannelConfig.MaxMessageSize is %d: give a positive size, or 0 for 1 GiB", cfg.MaxMessageSize)
 	}
-	var owned ownership
 	settings := n.Config()
 	full := channel.Config{
 		MaxMessageSize: cmp.Or(cfg.MaxMessageSize, defaultMaxMessageSize),
@@ -79,7 +77,6 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		Linger:         settings.Linger,
 		RequireDirect:  cfg.RequireDirect,
 		Regions:        &n.regions,
-		Closed:         owned.end,
 	}
 	if bare, ok := conn.(*Conn); ok {
 		full.Bare = bare.stream
@@ -93,35 +90,11 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		_ = inner.Close()
 		return nil, err
 	}
-	owned.begin(disown)
+	inner.AfterClose(disown)
 	c := &Channel{inner}
 	// Close may linger, and cleanups share a goroutine.
 	runtime.AddCleanup(c, func(inner *channel.Channel) { go inner.Close() }, inner)
 	return c, nil
-}
-
-// ownership ends a Node's hold on a Channel, which may close before the hold
-// has begun.
-type ownership struct {
-	mu     sync.Mutex
-	ended  bool
-	disown func()
-}
-
-func (o *ownership) begin(disown func()) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.disown = disown; o.ended {
-		disown()
-	}
-}
-
-func (o *ownership) end() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.ended = true; o.disown != nil {
-		o.disown()
-	}
 }
 
 // Direct reports whether the Channel uses shared memory or RDMA directly. If

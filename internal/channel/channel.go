@@ -20,8 +20,6 @@ type Config struct {
 	// Bare is the stream that conn is, if nothing wraps it.
 	Bare    *stream.Conn
 	Regions *region.Registry
-	// Closed, if set, is called once when the channel has closed.
-	Closed func()
 }
 
 // A Channel is messages and remote access on one connection, which it owns.
@@ -50,12 +48,7 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 	}
 	c.init(messages, agreed.maxSize, &cfg)
 	c.mux.start()
-	messages.AfterClose(func() {
-		c.mux.close()
-		if cfg.Closed != nil {
-			cfg.Closed()
-		}
-	})
+	messages.AfterClose(c.mux.close)
 	return c, nil
 }
 
@@ -69,6 +62,9 @@ func describe(conn net.Conn, linger time.Duration) stream.Config {
 
 // Direct reports whether the channel uses its path without framing.
 func (c *Channel) Direct() bool { return c.direct }
+
+// AfterClose has f called once the channel has closed, or now if it has.
+func (c *Channel) AfterClose(f func()) { c.conn.AfterClose(f) }
 
 // Close delivers what has been sent, within a bound, and closes the connection.
 func (c *Channel) Close() error {

@@ -256,9 +256,10 @@ func TestLateReplyLeavesTheBufferAlone(t *testing.T) {
 		err = remote.Transfer(ctx, held, link.Read, []remote.Range{{Offset: 0, Bytes: p}})
 		s.say("07 00 0000 04000000  6c617465")
 		synctest.Wait()
-		if !errors.Is(err, context.DeadlineExceeded) || string(p) != "mine" || !s.channel.mux.pipeline.Idle() {
-			s.t.Errorf("got %q, %v, or the operation is still in flight", p, err)
+		if !errors.Is(err, context.DeadlineExceeded) || string(p) != "mine" {
+			s.t.Errorf("got %q, %v", p, err)
 		}
+		s.channel.mux.pipeline.Close() // blocks, which fails the test, if the operation is still in flight
 	})
 }
 

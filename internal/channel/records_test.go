@@ -123,7 +123,7 @@ func (e *ending) Err() error {
 
 func TestClaimedLengthCostsLittle(t *testing.T) {
 	m := onTape(&tape{commits: [][]byte{unhex(t, "0200000040000000 0301000000000000 61")}}, 1<<30, 8)
-	if _, err := m.Recv(&ending{t.Context(), 2}, nil); !errors.Is(err, context.Canceled) {
+	if _, err := m.Recv(&ending{t.Context(), 3}, nil); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
 	if m.total != 1<<30 || len(m.part) != 1 || cap(m.part) > firstGuess {

@@ -167,13 +167,6 @@ func (pl *Pipeline) allocate() error {
 	return nil
 }
 
-// Idle reports whether no operation is in flight.
-func (pl *Pipeline) Idle() bool {
-	pl.mu.Lock()
-	defer pl.mu.Unlock()
-	return pl.idle == allUnits
-}
-
 // Close waits for the operations in flight, which the closed connection has
 // ended or soon will, and frees the bounce buffer.
 func (pl *Pipeline) Close() {

@@ -56,13 +56,12 @@ func (c *Conn) Close() error {
 	return c.OpError("close", err)
 }
 
-// AfterClose has f called at the end of Close, or now if that has passed. The
-// functions run in reverse order, like deferred calls.
+// AfterClose has f called at the end of Close, or now if that has passed.
 func (c *Conn) AfterClose(f func()) {
 	c.mu.Lock()
 	closed := c.closed
 	if !closed {
-		c.afterClose = append([]func(){f}, c.afterClose...)
+		c.afterClose = append(c.afterClose, f)
 	}
 	c.mu.Unlock()
 	if closed {

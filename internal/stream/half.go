@@ -74,11 +74,11 @@ func (h *half) ready() bool { return h.state.Load() == 0 && !h.taken }
 
 // Lock gives the half to the caller until Unlock. It waits for other calls and
 // for a loan to end.
-func (h *half) Lock(ctx context.Context) (err error) {
+func (h *half) Lock(ctx context.Context) error {
 	if locked := h.mu.TryLock(); !locked || h.taken {
-		err = h.queue(ctx, locked)
+		return h.queue(ctx, locked)
 	}
-	return
+	return nil
 }
 
 // Unlock undoes Lock.

@@ -7,9 +7,12 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -48,6 +51,16 @@ func shmPath(t *testing.T) path {
 		dialed, _, err := transport.Dial(t.Context(), netip.AddrPort{}, address, group, 0)
 		check(t, err)
 		return dialed, (<-listener.Accepted()).Link
+	}
+}
+
+func rdmaPath(t *testing.T) path {
+	rdmatest.Protocols = []rdma.Protocol{native.Protocol{}}
+	w := rdmatest.NewWorld(t, rdmatest.Options{Tune: rdmatest.Unhurried})
+	return func() (link.Link, link.Link) {
+		dialed, _, err := w.Client.Dial(t.Context(), native.Protocol{}, netip.AddrPort{}, w.Listener.Addr(), nil, 0)
+		check(t, err)
+		return dialed, (<-w.Listener.Accepted()).Link
 	}
 }
 

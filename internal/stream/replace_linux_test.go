@@ -25,9 +25,9 @@ const moves = 30
 
 // eachStart runs test with the path to start on, and all paths to move among.
 func eachStart(t *testing.T, test func(t *testing.T, first path, all []path)) {
-	for i, name := range []string{"shm"} {
+	for i, name := range []string{"shm", "rdma"} {
 		t.Run(name, func(t *testing.T) {
-			all := []path{shmPath(t)}
+			all := []path{shmPath(t), rdmaPath(t)}
 			test(t, all[i], all)
 		})
 	}
