@@ -173,6 +173,9 @@ linters:
     rules:
       - linters: [revive]
         text: QPs should be QPS # queue pairs, not queries a second
+      - linters: [revive]
+        text: dot-imports # the RDMA tests share one harness, testkit/rdmatest
+        path: internal/rdma/.*_test\.go
 
 issues:
   max-issues-per-linter: 0

@@ -88,7 +88,7 @@ func TestBenchAgainstAListener(t *testing.T) {
 	env, _ = onSoftDevice()
 	o := spawn(t, append(env, "VERBLINE_PATHS=shm,rdma,tcp"), briefly("--api", "stream,remote", addr)...).Wait()
 	expectRows(t, o, []string{"shm", "rdma", "tcp"}, []string{"stream", "remote"}, usualTests...)
-	must(t, server.Process.Signal(os.Interrupt))
+	must(t, server.Signal(os.Interrupt))
 	server.Wait().Expect(t, 0)
 }
 
@@ -119,7 +119,7 @@ func TestBenchLeavesNoChild(t *testing.T) {
 			p := spawn(t, nil, "bench", "--path", "unix", "--time", "1m")
 			child := 0
 			eventually(t, "the child starts", func() bool {
-				child = childOf(p.Process.Pid)
+				child = childOf(p.Pid)
 				return child != 0
 			})
 			if sig == syscall.SIGINT {
@@ -129,7 +129,7 @@ func TestBenchLeavesNoChild(t *testing.T) {
 				}
 				return
 			}
-			must(t, p.Process.Signal(sig))
+			must(t, p.Signal(sig))
 			eventually(t, "the child ends", func() bool {
 				state, _ := processStatus(strconv.Itoa(child))
 				return state == "" || state == "Z"

@@ -91,7 +91,7 @@ func TestInterruptedCatIsNoCleanEndForItsPeer(t *testing.T) {
 // expectInterrupted presses Ctrl-C, of which p must die without a word.
 func expectInterrupted(t *testing.T, p *child.Process) {
 	t.Helper()
-	must(t, p.Process.Signal(os.Interrupt))
+	must(t, p.Signal(os.Interrupt))
 	o := p.Wait()
 	if status := p.State.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGINT || o.Stderr != "" {
 		t.Errorf("ended with %v and %q", p.State, o.Stderr)

@@ -36,7 +36,7 @@ func TestWatchFollowsAConnection(t *testing.T) {
 	must(t, conn.Close())
 	next(eventDisconnected)
 	next(eventDialFailed)
-	must(t, p.Process.Signal(os.Interrupt))
+	must(t, p.Signal(os.Interrupt))
 	p.Wait().Expect(t, -1, "Watching")
 }
 

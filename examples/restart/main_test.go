@@ -58,7 +58,7 @@ func asProcesses(t *testing.T, host exampletest.Host) starter {
 	return func(addr, name string) (string, func() error) {
 		server := exampletest.Serve(t, host.Command(t, addr, name))
 		return server.Addr, func() error {
-			_ = server.Process.Signal(syscall.SIGTERM)
+			_ = server.Signal(syscall.SIGTERM)
 			server.Wait().Expect(t, 0)
 			return nil
 		}
