@@ -214,3 +214,6 @@ func (l *framedLink) fail(send, recv error) {
 	l.Wake(link.Send)
 	l.Wake(link.Recv)
 }
+
+func (l *framedLink) Accepted() bool                { return true }
+func (l *framedLink) SetBuffer(link.Direction, int) {}

@@ -24,6 +24,7 @@ type tape struct {
 }
 
 func (l *tape) Bind(link.Owner)                 {}
+func (l *tape) Accepted() bool                  { return true }
 func (l *tape) Fill(room, p []byte) int         { return copy(room, p) }
 func (l *tape) PutPrefixed(uint64, []byte) bool { return false }
 

@@ -3,7 +3,14 @@
 // it, in package stream, owns the locks, positions, deadlines, loans and closing.
 package link
 
-import "github.com/verbline/verbline/internal/wait"
+import (
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/verbline/verbline/internal/sys"
+	"github.com/verbline/verbline/internal/wait"
+)
 
 // Direction is one half of a link.
 type Direction uint8
@@ -28,10 +35,18 @@ type Link interface {
 	Sender
 	Receiver
 
-	// Bind tells the link that a connection now owns it. It comes before any traffic.
+	// Bind tells the link that a connection now owns it. It comes before any
+	// traffic. On the listener's side, it means that the program has accepted the link.
 	Bind(Owner)
 	// Info describes the link. Any goroutine may call it at any time.
 	Info() Info
+	// Accepted reports whether the peer's program is known to have accepted the
+	// link. It is always true on the listener's side, and with a listener that
+	// cannot say. It is cheap, and any goroutine may call it until Reset.
+	Accepted() bool
+	// SetBuffer bounds how many bytes the link holds in one direction while nobody
+	// reads them. The path may round the number. The caller holds no lock.
+	SetBuffer(d Direction, bytes int)
 
 	// Wait polls and then parks until Reserve, Peek or Delivery may have
 	// something new to say, or until Wake. It may return early. One goroutine
@@ -98,11 +113,19 @@ type Receiver interface {
 	Get(p []byte) bool
 }
 
+// ErrNotAccepted is the failure of a link whose listener closed before its program
+// had accepted the link. No program has seen its bytes, so they may be sent again.
+var ErrNotAccepted = fmt.Errorf("the listener closed before it accepted the connection: %w", syscall.ECONNRESET)
+
 // An Owner is what a link knows of the connection above it.
 type Owner struct {
 	// SendLock is held around the calls of Sender. A link whose own timers
 	// touch the sender's state takes it too, but never waits while it holds it.
 	SendLock *wait.Mutex
+	// NotAccepted is called once, from any goroutine, when the link fails with
+	// ErrNotAccepted. That may be in Bind or after Close, but not after Reset. It
+	// does not block.
+	NotAccepted func()
 }
 
 // Info is the unchanging description of a link.
@@ -116,6 +139,8 @@ type Info struct {
 	Fabric Fabric
 	// Files is set if the peer is on this host and can be passed a descriptor.
 	Files FileCarrier
+	// Peer is set if the peer is on this host.
+	Peer *sys.Credentials
 }
 
 // Delivery is the state of the bytes that were committed before Close. A byte is
@@ -128,6 +153,10 @@ type Delivery struct {
 	Done bool
 	// Err is the failure that kept the Pending bytes from a peer that had not closed.
 	Err error
+	// Silence is how long the peer's device has left a probe unanswered, or 0.
+	// Asking for the Delivery of a link that is not Done sends such a probe. All
+	// links to one peer share this knowledge.
+	Silence time.Duration
 }
 
 // NoShortcuts gives a Link that embeds it a plain Fill, and shortcuts that

@@ -154,3 +154,6 @@ func TestEndpointNeedsNoHelpFromItsSession(t *testing.T) {
 		}
 	})
 }
+
+func (c *tinyConn) Accepted() bool                { return true }
+func (c *tinyConn) SetBuffer(link.Direction, int) {}

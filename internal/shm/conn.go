@@ -184,3 +184,9 @@ func (c *conn) Free() {
 		c.transport.release(&c.send.growth.claims[tier])
 	}
 }
+
+// Accepted implements link.Link.
+func (c *conn) Accepted() bool { return true }
+
+// SetBuffer implements link.Link.
+func (c *conn) SetBuffer(link.Direction, int) {}

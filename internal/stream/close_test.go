@@ -19,6 +19,7 @@ type stuckLink struct {
 }
 
 func (l *stuckLink) Bind(link.Owner)         {}
+func (l *stuckLink) Accepted() bool          { return true }
 func (l *stuckLink) Wait(d link.Direction)   { <-l.woken[d] }
 func (l *stuckLink) Wake(d link.Direction)   { l.woken[d].Notify() }
 func (l *stuckLink) Close()                  {}

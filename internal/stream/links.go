@@ -31,7 +31,7 @@ func (c *Conn) hold(l link.Link) *heldLink {
 	c.mu.Lock()
 	c.links = append(c.links, held)
 	c.mu.Unlock()
-	l.Bind(link.Owner{SendLock: &c.send.mu})
+	l.Bind(link.Owner{SendLock: &c.send.mu, NotAccepted: func() {}})
 	return held
 }
 

@@ -216,3 +216,9 @@ func (c *conn) Start(op *link.Operation) error {
 	}
 	return err
 }
+
+// Accepted implements link.Link.
+func (c *conn) Accepted() bool { return true }
+
+// SetBuffer implements link.Link.
+func (c *conn) SetBuffer(link.Direction, int) {}
