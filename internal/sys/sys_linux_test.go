@@ -28,7 +28,8 @@ func TestPassedMemfdKeepsItsSize(t *testing.T) {
 	}
 	defer file.Close()
 	long := make([]byte, 1<<20) // more than the socket holds
-	go func() { _ = Send(a, long, int(file.Fd())); a.Close() }()
+	fd := int(file.Fd())
+	go func() { _ = Send(a, long, fd); a.Close() }()
 	n, fds, err := Receive(b, make([]byte, 4), 1)
 	if n != 4 || len(fds) != 1 || err != nil {
 		t.Fatalf("received %d bytes, %v, %v", n, fds, err)
