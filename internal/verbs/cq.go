@@ -37,6 +37,10 @@ type Completion struct {
 	Length uint32 // of a successful receive
 	Status Status
 	Vendor uint32
+	// HasImmediate marks a successful receive that came with a value. After a
+	// WRITE WITH IMMEDIATE, Length is that of the WRITE.
+	Immediate    uint32
+	HasImmediate bool
 }
 
 // Status is the outcome of a work request, numbered as ibv_wc_status.

@@ -29,11 +29,12 @@ type Opcode uint32
 
 // The operations.
 const (
-	Write       Opcode = 0
-	Send        Opcode = 2
-	Read        Opcode = 4
-	CompareSwap Opcode = 5
-	FetchAdd    Opcode = 6
+	Write          Opcode = 0
+	WriteImmediate Opcode = 1 // a WRITE that also completes one of the peer's receives; not on iWARP
+	Send           Opcode = 2
+	Read           Opcode = 4
+	CompareSwap    Opcode = 5
+	FetchAdd       Opcode = 6
 )
 
 // SendFlags modify a send request, with the bits of ibv_send_flags.
@@ -64,12 +65,14 @@ type SendRequest struct {
 	CompareAdd uint64
 	Swap       uint64
 	RKey       uint32
+	Immediate  uint32 // of a WriteImmediate; it travels big-endian
 	// Unhurried lets a driver hold the request for a moment, to send it with
 	// those of other QPs. Adapters gain nothing by that, and ignore it.
 	Unhurried bool
 }
 
-// A RecvRequest offers a buffer to one incoming SEND.
+// A RecvRequest offers a buffer to one incoming SEND. A WRITE WITH IMMEDIATE
+// uses the request up too, and leaves its buffer alone.
 type RecvRequest struct {
 	ID    uint64
 	Local Buffer

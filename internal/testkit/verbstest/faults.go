@@ -27,6 +27,10 @@ var faults = []fault{
 	{"PastTheEnd", verbs.RemoteAccessError, func(a, b *end) verbs.SendRequest {
 		return oneSided(1, verbs.Write, a.buffer(0, 8), b.register(readWrite), 4096-7)
 	}},
+	{"ImmediatePastTheEnd", verbs.RemoteAccessError, func(a, b *end) verbs.SendRequest {
+		b.receive(2, b.buffer(8192, 8))
+		return oneSided(1, verbs.WriteImmediate, a.buffer(0, 8), b.register(readWrite), 4096-7)
+	}},
 	{"BeforeTheStart", verbs.RemoteAccessError, func(a, b *end) verbs.SendRequest {
 		return oneSided(1, verbs.Read, a.buffer(0, 8), b.mr, -1)
 	}},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -25,7 +26,7 @@ func testSend(t *testing.T, a, b *end) {
 		to.receive(1, to.buffer(3, size+4))
 		from.send(2, from.buffer(1, size))
 		from.complete(2, verbs.Success)
-		if c := to.complete(1, verbs.Success); int(c.Length) != size || !bytes.Equal(to.mem[3:3+size], want) {
+		if c := to.complete(1, verbs.Success); int(c.Length) != size || c.HasImmediate || !bytes.Equal(to.mem[3:3+size], want) {
 			t.Fatalf("%d bytes arrived changed, as %d", size, c.Length)
 		}
 		if to.mem[2] != 0 || to.mem[3+size] != 0 {
@@ -69,6 +70,39 @@ func testWriteAndRead(t *testing.T, a, b *end) {
 		t.Error("queued READs arrived changed")
 	}
 	b.expectEmpty()
+}
+
+func testWriteImmediate(t *testing.T, a, b *end) {
+	connect(a, b)
+	if a.iwarp() {
+		t.Skip("iWARP has no immediate data")
+	}
+	const untouched = memorySize - 8
+	for i, size := range sizes {
+		want := fill(a.mem[:size], i)
+		request := oneSided(2, verbs.WriteImmediate, a.buffer(0, size), b.mr, 5)
+		request.Immediate = 0x01020304 * uint32(i)
+		if size <= a.qp.Inline() {
+			request.Flags |= verbs.Inline
+		}
+		late := i%4 == 1 // the WRITE must then wait for its receive
+		if late {
+			a.post(request)
+			time.Sleep(time.Millisecond)
+			a.expectEmpty()
+		}
+		b.receive(1, b.buffer(untouched, 8*(i%2)))
+		if !late {
+			a.post(request)
+		}
+		if c := b.complete(1, verbs.Success); !c.HasImmediate || c.Immediate != request.Immediate || int(c.Length) != size {
+			t.Fatalf("a WRITE of %d bytes with immediate %#x completed as %+v", size, request.Immediate, c)
+		}
+		if !bytes.Equal(b.mem[5:5+size], want) || b.mem[5+size] != 0 || b.mem[untouched] != 0 {
+			t.Fatalf("a WRITE of %d bytes arrived changed, or in the receive's buffer", size)
+		}
+		a.complete(2, verbs.Success)
+	}
 }
 
 func testAtomics(t *testing.T, a, b *end) {

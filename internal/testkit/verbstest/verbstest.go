@@ -31,6 +31,7 @@ func Run(t *testing.T, hosts func(t *testing.T) (dialer, listener Host)) {
 		{"ClosedID", testClosedID},
 		{"Send", testSend},
 		{"WriteAndRead", testWriteAndRead},
+		{"WriteImmediate", testWriteImmediate},
 		{"Atomics", testAtomics},
 		{"Inline", testInline},
 		{"Signalling", testSignalling},

@@ -44,9 +44,11 @@ struct vl_wc {
 	uint32_t skip1;
 	uint32_t vendor_err;
 	uint32_t byte_len;
-	uint32_t skip2;
+	uint32_t imm_data;
 	uint32_t qp_num;
-	uint32_t skip3[4];
+	uint32_t skip2;
+	uint32_t wc_flags;
+	uint32_t skip3[2];
 };
 
 struct vl_sge {
@@ -62,7 +64,7 @@ struct vl_send_wr {
 	int num_sge;
 	uint32_t opcode;
 	uint32_t send_flags;
-	uint32_t skip1;
+	uint32_t imm_data;
 	union { struct { uint64_t remote_addr; uint32_t rkey; } rdma; struct { uint64_t remote_addr, compare_add, swap; uint32_t rkey; } atomic; } wr;
 	uint64_t skip2[7];
 };
@@ -194,6 +196,8 @@ struct vl_pd;
 enum {
 	VL_QPT_RC = 2,
 	VL_PORT_ACTIVE = 4,
+	VL_WC_SUCCESS = 0,
+	VL_WC_WITH_IMM = 2,
 	VL_WR_ATOMIC_CMP_AND_SWP = 5,
 	VL_WR_ATOMIC_FETCH_AND_ADD = 6,
 	VL_EVENT_CQ_ERR = 0,

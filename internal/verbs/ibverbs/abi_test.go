@@ -65,9 +65,9 @@ func (c *claims) batches() {
 		value  any
 		fields string
 	}{
-		"vl_send":       {verbs.SendRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey opcode=Opcode flags=Flags remote_addr=RemoteAddr compare_add=CompareAdd swap=Swap rkey=RKey unhurried=Unhurried"},
+		"vl_send":       {verbs.SendRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey opcode=Opcode flags=Flags remote_addr=RemoteAddr compare_add=CompareAdd swap=Swap rkey=RKey immediate=Immediate unhurried=Unhurried"},
 		"vl_recv":       {verbs.RecvRequest{}, "id=ID addr=Local.Addr length=Local.Length lkey=Local.LKey"},
-		"vl_completion": {verbs.Completion{}, "id=ID qp=QP length=Length status=Status vendor=Vendor"},
+		"vl_completion": {verbs.Completion{}, "id=ID qp=QP length=Length status=Status vendor=Vendor immediate=Immediate has_immediate=HasImmediate"},
 	} {
 		for pair := range strings.FieldsSeq(s.fields) {
 			name, path, _ := strings.Cut(pair, "=")
@@ -113,7 +113,7 @@ func (c *claims) constants() {
 		"RDMA_": {"PS_TCP": portSpaceTCP, "OPTION_ID_TOS": optionTOS, "OPTION_ID_AFONLY": optionFamilyOnly, "OPTION_ID_ACK_TIMEOUT": optionAckTimeout},
 		"IBV_": {
 			"ACCESS_LOCAL_WRITE": verbs.LocalWrite, "ACCESS_REMOTE_WRITE": verbs.RemoteWrite, "ACCESS_REMOTE_READ": verbs.RemoteRead,
-			"ACCESS_REMOTE_ATOMIC": verbs.RemoteAtomic, "WR_RDMA_WRITE": verbs.Write, "WR_SEND": verbs.Send, "WR_RDMA_READ": verbs.Read,
+			"ACCESS_REMOTE_ATOMIC": verbs.RemoteAtomic, "WR_RDMA_WRITE": verbs.Write, "WR_RDMA_WRITE_WITH_IMM": verbs.WriteImmediate, "WR_SEND": verbs.Send, "WR_RDMA_READ": verbs.Read,
 			"WR_ATOMIC_CMP_AND_SWP": verbs.CompareSwap, "WR_ATOMIC_FETCH_AND_ADD": verbs.FetchAdd, "SEND_FENCE": verbs.Fence,
 			"SEND_SIGNALED": verbs.Signaled, "SEND_INLINE": verbs.Inline, "QPS_INIT": verbs.StateInit, "QPS_RTR": verbs.StateRTR,
 			"QPS_RTS": verbs.StateRTS, "QPS_ERR": verbs.StateError, "MTU_256": mtuCode(256), "MTU_4096": mtuCode(4096),

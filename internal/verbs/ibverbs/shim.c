@@ -3,6 +3,7 @@
 #include "shim.h"
 
 #include <dlfcn.h>
+#include <endian.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -199,7 +200,7 @@ vl_batch vl_post_send(uintptr_t handle, const vl_send *requests, int count)
 		for (int i = 0; i < n; i++) {
 			const vl_send *request = &requests[result.count + i];
 			struct vl_send_wr *wr = &wrs[i];
-			*wr = (struct vl_send_wr){.opcode = request->opcode, .send_flags = request->flags};
+			*wr = (struct vl_send_wr){.opcode = request->opcode, .send_flags = request->flags, .imm_data = htobe32(request->immediate)};
 			CHAIN(wr, &sges[i], request, i == n - 1);
 			if (request->opcode == VL_WR_ATOMIC_CMP_AND_SWP || request->opcode == VL_WR_ATOMIC_FETCH_AND_ADD) {
 				wr->wr.atomic.remote_addr = request->remote_addr;
@@ -244,8 +245,10 @@ vl_batch vl_poll(uintptr_t handle, vl_completion *into, int size)
 		n = cq->context->ops.poll_cq(cq, batch_size(size - result.count), wcs);
 		if (n < 0 && result.count == 0)
 			result.error = EIO; // providers return codes of their own here
-		for (int i = 0; i < n; i++)
-			into[result.count++] = (vl_completion){wcs[i].wr_id, wcs[i].qp_num, wcs[i].byte_len, wcs[i].status, wcs[i].vendor_err};
+		for (struct vl_wc *wc = wcs; wc < wcs + (n > 0 ? n : 0); wc++) {
+			bool has = wc->status == VL_WC_SUCCESS && (wc->wc_flags & VL_WC_WITH_IMM); // a failure leaves the flags undefined
+			into[result.count++] = (vl_completion){wc->wr_id, wc->qp_num, wc->byte_len, wc->status, wc->vendor_err, has ? be32toh(wc->imm_data) : 0, has};
+		}
 	}
 	return result;
 }

@@ -16,7 +16,7 @@ typedef struct {
 	uint64_t id, addr;
 	uint32_t length, lkey, opcode, flags;
 	uint64_t remote_addr, compare_add, swap;
-	uint32_t rkey;
+	uint32_t rkey, immediate;
 	uint8_t unhurried;
 } vl_send;
 
@@ -27,7 +27,8 @@ typedef struct {
 
 typedef struct {
 	uint64_t id;
-	uint32_t qp, length, status, vendor;
+	uint32_t qp, length, status, vendor, immediate;
+	uint8_t has_immediate;
 } vl_completion;
 #pragma pack()
 

@@ -84,7 +84,7 @@ func TestMisuseIsRefused(t *testing.T) {
 			check(q.Modify(&good))
 		}
 		for _, bad := range []verbs.SendRequest{
-			{Opcode: 1}, {Opcode: verbs.FetchAdd, Local: a.buffer(0, 4)}, {Opcode: verbs.Read, Flags: verbs.Inline}, {Local: verbs.Buffer{Length: softroce.MaxMessage + 1}},
+			{Opcode: 3}, {Opcode: verbs.FetchAdd, Local: a.buffer(0, 4)}, {Opcode: verbs.Read, Flags: verbs.Inline}, {Local: verbs.Buffer{Length: softroce.MaxMessage + 1}},
 		} {
 			wantErr(t, errOf(q.PostSend([]verbs.SendRequest{bad})), syscall.EINVAL)
 		}

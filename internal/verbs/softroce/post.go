@@ -16,7 +16,9 @@ type send struct {
 }
 
 // fetches reports whether only a response with data can complete the request.
-func (s *send) fetches() bool { return s.Opcode != verbs.Send && s.Opcode != verbs.Write }
+func (s *send) fetches() bool {
+	return s.Opcode == verbs.Read || s.Opcode == verbs.CompareSwap || s.Opcode == verbs.FetchAdd
+}
 
 var errQueueFull = fmt.Errorf("%s: the work queue is full: %w", DeviceName, syscall.ENOMEM)
 
@@ -43,6 +45,11 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (n int, err error) {
 func (q *qp) checkSend(r *verbs.SendRequest) error {
 	inline := r.Flags&verbs.Inline != 0
 	switch r.Opcode {
+	case verbs.WriteImmediate:
+		if q.d.profile.IWARP {
+			return refuse(syscall.EINVAL, "post a WRITE WITH IMMEDIATE: iWARP has none")
+		}
+		fallthrough
 	case verbs.Send, verbs.Write:
 		if inline && uint64(r.Local.Length) > uint64(q.inline) {
 			return refuse(syscall.EINVAL, "post %d bytes inline: the QP takes %d", r.Local.Length, q.inline)

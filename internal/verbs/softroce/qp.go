@@ -241,7 +241,7 @@ func (q *qp) flush() {
 		q.completeSend(verbs.Flushed)
 	}
 	for !q.receives.empty() {
-		q.completeRecv(verbs.Flushed, 0)
+		q.completeRecv(verbs.Completion{Status: verbs.Flushed})
 	}
 }
 
@@ -254,9 +254,9 @@ func (q *qp) completeSend(status verbs.Status) {
 	}
 }
 
-// completeRecv ends the oldest request of the receive queue.
-func (q *qp) completeRecv(status verbs.Status, length uint32) {
-	r := q.receives.at(q.receives.head)
+// completeRecv ends the oldest request of the receive queue, and fills in its ID and QP.
+func (q *qp) completeRecv(c verbs.Completion) {
+	c.ID, c.QP = q.receives.at(q.receives.head).ID, q.number
 	q.receives.head++
-	q.cq.add(entry{verbs.Completion{ID: r.ID, QP: q.number, Length: length, Status: status}, &q.receives.freed, q.receives.head})
+	q.cq.add(entry{c, &q.receives.freed, q.receives.head})
 }

@@ -121,9 +121,10 @@ func position(first, last bool) (i int) {
 }
 
 var (
-	sendOpcodes  = [4]wire.Opcode{wire.SendMiddle, wire.SendFirst, wire.SendLast, wire.SendOnly}
-	writeOpcodes = [4]wire.Opcode{wire.WriteMiddle, wire.WriteFirst, wire.WriteLast, wire.WriteOnly}
-	readOpcodes  = [4]wire.Opcode{wire.ReadMiddle, wire.ReadFirst, wire.ReadLast, wire.ReadOnly}
+	sendOpcodes      = [4]wire.Opcode{wire.SendMiddle, wire.SendFirst, wire.SendLast, wire.SendOnly}
+	writeOpcodes     = [4]wire.Opcode{wire.WriteMiddle, wire.WriteFirst, wire.WriteLast, wire.WriteOnly}
+	immediateOpcodes = [4]wire.Opcode{wire.WriteMiddle, wire.WriteFirst, wire.WriteLastImmediate, wire.WriteOnlyImmediate}
+	readOpcodes      = [4]wire.Opcode{wire.ReadMiddle, wire.ReadFirst, wire.ReadLast, wire.ReadOnly}
 )
 
 // segment returns the part of a message that its ith packet carries.
@@ -136,15 +137,18 @@ func (q *qp) segment(mem []byte, i uint64) []byte {
 // only when asked, so the packet that fills a window has to ask.
 func (q *qp) sendData(s *send, mem []byte, fillsWindow bool) {
 	o, opcodes := &q.out, &sendOpcodes
-	if s.Opcode == verbs.Write {
+	switch s.Opcode {
+	case verbs.Write:
 		opcodes = &writeOpcodes
+	case verbs.WriteImmediate:
+		opcodes = &immediateOpcodes
 	}
 	i, last := o.next-s.first, o.next+1 == s.end
 	q.transmit(&wire.Packet{
 		Opcode:     opcodes[position(i == 0, last)],
 		PSN:        uint32(o.next),
 		AckRequest: last || fillsWindow || (i+1)%(o.window/4) == 0,
-		Addr:       s.RemoteAddr, RKey: s.RKey, Length: s.Local.Length,
+		Addr:       s.RemoteAddr, RKey: s.RKey, Length: s.Local.Length, Immediate: s.Immediate,
 		Payload: q.segment(mem, i),
 	})
 	o.next++

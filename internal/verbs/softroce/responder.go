@@ -79,11 +79,13 @@ func (q *qp) handleRequest(p *wire.Packet) {
 		q.takeSend(p, op == wire.SendFirst || op == wire.SendOnly, op == wire.SendLast || op == wire.SendOnly)
 	case wire.WriteFirst, wire.WriteMiddle, wire.WriteLast, wire.WriteOnly:
 		q.takeWrite(p, op == wire.WriteFirst || op == wire.WriteOnly, op == wire.WriteLast || op == wire.WriteOnly)
+	case wire.WriteLastImmediate, wire.WriteOnlyImmediate:
+		q.takeWriteImmediate(p)
 	case wire.ReadRequest:
 		q.takeRead(p)
 	case wire.CompareSwap, wire.FetchAdd:
 		q.takeAtomic(p)
-	default: // immediate data and invalidation, which package verbs cannot report
+	default: // a SEND with immediate data or a key to invalidate
 		q.reject(wire.NakInvalidRequest)
 	}
 }
@@ -97,35 +99,54 @@ func (q *qp) fits(p *wire.Packet, kind messageKind, first, last bool) bool {
 	return q.in.partial == kind && (n == q.mtu || last && n < q.mtu && (n > 0 || first))
 }
 
+// haveReceive reports whether a receive is posted, and refuses the packet if not.
+func (q *qp) haveReceive() bool {
+	switch {
+	case !q.receives.empty():
+		return true
+	case q.d.profile.IWARP:
+		q.reject(wire.NakOperation)
+	default:
+		q.d.counts[rnrNaksSent]++
+		q.nak(wire.SyndromeRNR | q.in.rnrTimer)
+	}
+	return false
+}
+
 func (q *qp) takeSend(p *wire.Packet, first, last bool) {
 	in := &q.in
 	switch {
 	case !q.fits(p, sendMessage, first, last):
 		q.reject(wire.NakInvalidRequest)
 		return
-	case q.receives.empty() && q.d.profile.IWARP:
-		q.reject(wire.NakOperation)
-		return
-	case q.receives.empty():
-		q.d.counts[rnrNaksSent]++
-		q.nak(wire.SyndromeRNR | in.rnrTimer)
+	case !q.haveReceive():
 		return
 	case first:
 		in.received = 0
 	}
 	switch mem, ok := q.pd.local(q.receives.at(q.receives.head).Local, verbs.LocalWrite); {
 	case !ok:
-		q.completeRecv(verbs.LocalProtectionError, 0)
+		q.completeRecv(verbs.Completion{Status: verbs.LocalProtectionError})
 		q.abort(q.in.expected, wire.NakOperation)
 	case len(p.Payload) > len(mem[in.received:]):
-		q.completeRecv(verbs.LocalLengthError, 0)
+		q.completeRecv(verbs.Completion{Status: verbs.LocalLengthError})
 		q.abort(q.in.expected, wire.NakInvalidRequest)
 	default:
 		in.received += uint32(copy(mem[in.received:], p.Payload))
 		if last {
-			q.completeRecv(verbs.Success, in.received)
+			q.completeRecv(verbs.Completion{Length: in.received})
 		}
 		q.accept(p, sendMessage, last)
+	}
+}
+
+// takeWriteImmediate takes the last packet of a WRITE WITH IMMEDIATE.
+func (q *qp) takeWriteImmediate(p *wire.Packet) {
+	if !q.haveReceive() {
+		return
+	}
+	if q.takeWrite(p, p.Opcode == wire.WriteOnlyImmediate, true); q.state != verbs.StateError {
+		q.completeRecv(verbs.Completion{Length: q.in.received, Immediate: p.Immediate, HasImmediate: true})
 	}
 }
 

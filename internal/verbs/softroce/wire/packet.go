@@ -140,6 +140,7 @@ type Packet struct {
 	SourceQP   uint32
 	RKey       uint32
 	Length     uint32 // of the whole WRITE or READ
+	Immediate  uint32
 	Addr       uint64
 	SwapAdd    uint64
 	Compare    uint64
@@ -193,6 +194,9 @@ func (p *Packet) Put(b []byte) {
 			be.PutUint64(h[4:], p.Original)
 		}
 	}
+	if l&immediate != 0 {
+		be.PutUint32(h[len(h)-immSize:], p.Immediate)
+	}
 	body := b[bthSize+len(h):]
 	clear(body[copy(body, p.Payload):][:pad])
 }
@@ -235,6 +239,9 @@ func (p *Packet) Parse(b []byte) error {
 		if l&atomicAck != 0 {
 			p.Original = be.Uint64(h[4:])
 		}
+	}
+	if l&immediate != 0 {
+		p.Immediate = be.Uint32(h[len(h)-immSize:])
 	}
 	return nil
 }
