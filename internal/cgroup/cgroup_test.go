@@ -240,8 +240,8 @@ func TestHeadroom(t *testing.T) {
 		if cores, limited := s.cpuLimit(); cores != test.cores || limited != test.limited {
 			t.Errorf("%s: CPU limit is %v, %v", name, cores, limited)
 		}
-		if bytes, limited := s.MemoryAvailable(); bytes != test.bytes || limited != test.limited {
-			t.Errorf("%s: memory available is %v, %v", name, bytes, limited)
+		if bytes, limit := s.MemoryAvailable(); bytes != test.bytes || (limit > 0) != test.limited {
+			t.Errorf("%s: memory available is %v, %v", name, bytes, limit)
 		}
 	}
 }

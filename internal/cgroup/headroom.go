@@ -36,11 +36,12 @@ const noMemoryLimit = 1 << 62
 
 // MemoryAvailable returns how many more bytes this process's cgroup and its
 // visible ancestors admit, counting the page cache that the kernel would
-// reclaim as free. It returns false if none of them limits memory.
-func (s System) MemoryAvailable() (bytes int64, limited bool) {
+// reclaim as free. It also returns the limit that leaves the least, or 0 if
+// none of them limits memory.
+func (s System) MemoryAvailable() (bytes, tightest int64) {
 	own, err := s.OfProcess("memory", 0)
 	if err != nil {
-		return 0, false
+		return 0, 0
 	}
 	limitFile, useFile, prefix := "memory.max", "memory.current", ""
 	if own.Version == 1 {
@@ -59,11 +60,11 @@ func (s System) MemoryAvailable() (bytes int64, limited bool) {
 				use -= max(number(value), 0)
 			}
 		}
-		if room := max(limit-max(use, 0), 0); !limited || room < bytes {
-			bytes, limited = room, true
+		if room := max(limit-max(use, 0), 0); tightest == 0 || room < bytes {
+			bytes, tightest = room, max(limit, 1)
 		}
 	}
-	return bytes, limited
+	return bytes, tightest
 }
 
 // number returns the content of one of c's files, or -1 if it holds no number.

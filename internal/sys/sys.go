@@ -1,6 +1,6 @@
 // Package sys holds the operating-system plumbing that several packages need:
-// an epoll set, descriptor passing, sealed memory files, peer credentials, free
-// memory, and annotations for the race detector. Most of it exists only on Linux.
+// an epoll set, descriptor passing, sealed memory files, peer credentials, the
+// reserve of memory that is left to the program, and annotations for the race detector. Most of it exists only on Linux.
 package sys
 
 import (
