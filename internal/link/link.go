@@ -8,7 +8,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -106,7 +105,8 @@ type Receiver interface {
 	// come after all delivered data: io.EOF after the peer's CloseWrite or
 	// Close, and otherwise the failure.
 	Peek() ([]byte, error)
-	// Release consumes the first n bytes that Peek lent, and ends their loan.
+	// Release consumes the first n bytes that Peek lent, and ends the whole loan.
+	// A caller that consumes nothing calls Release(0).
 	Release(n int)
 
 	// Get is a shortcut, like Put, for Peek, copy and Release of exactly len(p) bytes.
@@ -139,8 +139,9 @@ type Info struct {
 	Fabric Fabric
 	// Files is set if the peer is on this host and can be passed a descriptor.
 	Files FileCarrier
-	// Peer is set if the peer is on this host.
-	Peer *sys.Credentials
+	// Socket is set if a Unix socket joins the two processes. It runs use on that
+	// socket, whose options and credentials use may read.
+	Socket func(use func(fd uintptr)) error
 }
 
 // Delivery is the state of the bytes that were committed before Close. A byte is
