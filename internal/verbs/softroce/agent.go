@@ -2,6 +2,7 @@ package softroce
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
@@ -27,6 +28,12 @@ type agent struct {
 	// that answered it, or nil if none did.
 	ended      map[requestKey][]byte
 	endedOrder fifo[requestKey]
+
+	// See presence.go.
+	presence     timer
+	checked      map[process]bool
+	notices      int
+	noticesSince time.Time
 }
 
 // A requestKey names a REQ by its sender.
@@ -39,6 +46,7 @@ func (a *agent) init(d *Driver) {
 	*a = agent{
 		d: d, ids: map[uint32]*cmID{}, ports: map[uint16][]*cmID{},
 		requests: map[requestKey]*cmID{}, ended: map[requestKey][]byte{},
+		presence: timer{d: d, expired: a.checkPresence}, checked: map[process]bool{},
 	}
 }
 
@@ -107,6 +115,10 @@ func (a *agent) receive(from netip.Addr, p *wire.Packet) {
 	}
 	if m.Kind == wire.REQ {
 		a.handleREQ(from, &m)
+		return
+	}
+	if m.Kind == wire.DREQ && m.Sender == 0 && m.Receiver == 0 { // see unknownQP
+		a.qpGone(from, m.QP, m.Transaction)
 		return
 	}
 	id := a.ids[m.Receiver]

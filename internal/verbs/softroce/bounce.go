@@ -11,18 +11,15 @@ import (
 //
 // A kernel sends a DREQ or a REJ for a process that has died or never listened.
 // A software device dies with its process, so the ICMP error stands in for
-// them. Only the connection whose random QP number or ID it quotes is ended.
+// them. It counts only if it quotes a connection's random QP number or ID, and
+// then ends every connection to the same process.
 func (a *agent) bounce(to netip.Addr, quote []byte) {
 	op, qp, ok := wire.Quoted(quote)
 	if !ok {
 		return
 	}
 	if op != wire.Datagram {
-		for _, id := range a.ids {
-			if id.negotiated && id.peerQP == qp && id.remote.Addr() == to {
-				id.peerGone()
-			}
-		}
+		a.qpGone(to, qp, 0)
 		return
 	}
 	var p wire.Packet
@@ -31,7 +28,9 @@ func (a *agent) bounce(to netip.Addr, quote []byte) {
 		return
 	}
 	if id := a.ids[m.Sender]; id != nil && id.remote.Addr() == to && id.transaction == m.Transaction {
-		id.peerGone()
+		if id.peerGone(); id.negotiated {
+			a.processGone(id.process())
+		}
 	}
 }
 

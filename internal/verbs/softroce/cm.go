@@ -81,5 +81,6 @@ func (c *cm) Close() error {
 	}
 	c.events.truncate(0)
 	c.d.hooks.Release(CM, 0)
+	c.d.opened(-1)
 	return nil
 }

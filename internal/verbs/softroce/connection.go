@@ -21,6 +21,7 @@ const (
 // A connection is what the two ends agree on, and the exchange that does it.
 type connection struct {
 	peerNumber  uint32 // the remote communication ID
+	peerGUID    uint64
 	transaction uint64
 	passive     bool
 	negotiated  bool // the peer's terms have arrived
@@ -165,6 +166,7 @@ func (id *cmID) offer(kind wire.Kind, p verbs.ConnParams, room int) (*wire.Messa
 
 // adopt takes the peer's terms from its REQ or REP.
 func (id *cmID) adopt(m *wire.Message, private []byte) verbs.ConnParams {
+	id.peerGUID = m.GUID
 	id.negotiated, id.peerNumber, id.peerQP, id.sendPSN = true, m.Sender, m.QP, m.PSN
 	id.responderResources, id.initiatorDepth, id.rnrRetryCount = m.InitiatorDepth, m.ResponderResources, m.RNRRetryCount
 	return verbs.ConnParams{
@@ -217,6 +219,7 @@ func (id *cmID) Establish() error {
 
 func (id *cmID) commit() {
 	id.state = idEstablished
+	id.d.agent.watchPresence()
 	id.send(&wire.Message{Kind: wire.RTU})
 }
 
@@ -248,6 +251,7 @@ func (id *cmID) confirm() {
 	}
 	id.timer.stop()
 	id.state = idEstablished
+	id.d.agent.watchPresence()
 }
 
 func (id *cmID) Disconnect() error {

@@ -118,10 +118,11 @@ func (dev *device) QueryPort(number uint8) (verbs.Port, error) {
 
 func (dev *device) Close() error {
 	dev.d.mu.Lock()
-	defer dev.d.mu.Unlock()
+	defer dev.d.unlock()
 	if err := dev.retire(Device, 0, &dev.closed, dev.children); err != nil {
 		return err
 	}
 	delete(dev.d.devices, dev)
+	dev.d.opened(-1)
 	return nil
 }

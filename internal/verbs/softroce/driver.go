@@ -58,6 +58,10 @@ type Driver struct {
 	duePeers    fifo[*peer]
 	brokenCQs   fifo[*cq]
 
+	pauser  pauser // the carrier, if it is a socket
+	handles int    // open devices and CM channels
+	unused  timer  // pauses the carrier
+
 	mayGather bool  // this hold of mu has queued only unhurried packets
 	gathering timer // sends them, unless other packets take them along first
 }
@@ -112,6 +116,11 @@ func Start(addr netip.Addr, o Options) (_ *Driver, err error) {
 	d.agent.init(d)
 	d.gathering = timer{d: d, expired: func() {}} // the unlock that follows does the work
 	d.served.Go(func() { d.carrier.Serve(d.receive) })
+	d.mu.Lock()
+	defer d.unlock()
+	d.pauser, _ = d.carrier.(pauser)
+	d.unused = timer{d: d, expired: func() { d.pauser.pause() }}
+	d.opened(0)
 	return d, nil
 }
 
@@ -189,6 +198,7 @@ func (d *Driver) Open(name string) (verbs.Device, error) {
 	}
 	dev := &device{d: d}
 	d.devices[dev] = struct{}{}
+	d.opened(1)
 	return dev, nil
 }
 
@@ -202,6 +212,7 @@ func (d *Driver) OpenCM() (verbs.CM, error) {
 	if err := d.hooks.Allocate(CM, 0); err != nil {
 		return nil, err
 	}
+	d.opened(1)
 	return &cm{d: d}, nil
 }
 
@@ -280,7 +291,10 @@ func (d *Driver) handle(g *Datagram) {
 		return
 	}
 	switch q := d.qps[p.QP]; {
-	case q == nil || q.peer == nil || q.peer.addr != g.From.Addr():
+	case q == nil:
+		d.counts[strayPackets]++
+		d.agent.unknownQP(g.From.Addr(), p.QP)
+	case q.peer == nil || q.peer.addr != g.From.Addr():
 		d.counts[strayPackets]++
 	case p.Opcode.IsResponse():
 		q.handleResponse(&p)

@@ -251,7 +251,7 @@ func TestStrangersAndDamageAreCounted(t *testing.T) {
 		damaged.Data[12]++
 		notCM := seal(addrB, addrA, wire.Packet{Opcode: wire.Datagram, QP: 1, QKey: wire.ManagementQKey})
 		s.Receive([]softroce.Datagram{seal(addrC, addrA, p), unknown, damaged, {}, notCM})
-		s.wantPSNs()
+		s.wantPSNs(1) // only the notice of an unknown QP
 		s.wantStatuses()
 		s.wantCount("stray_pkts", 2)
 		s.wantCount("icrc_err", 1)

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 
@@ -19,7 +20,7 @@ import (
 
 const wantedBuffer = 4 << 20 // the kernel grants what net.core.[rw]mem_max allow
 
-// A socket is the carrier on a real network. It is never connected and always
+// A socket is the carrier on a real network. In use it is not connected, and always
 // sets don't-fragment, because only then is the IPv4 identification, which the
 // ICRC covers, known in advance: 0, or counting from 0 within one segmented send.
 type socket struct {
@@ -28,6 +29,9 @@ type socket struct {
 	file  *os.File
 	raw   syscall.RawConn
 	out   sendBatch
+
+	mu              sync.Mutex
+	paused, stopped bool // pause was called; Serve has returned for that
 }
 
 func openSocket(addr netip.Addr) (Carrier, CarrierInfo, error) {
@@ -158,6 +162,9 @@ func (s *socket) Serve(deliver func([]Datagram)) {
 	read := in.read
 	for {
 		if s.raw.Read(read) != nil {
+			if s.stopIfPaused() {
+				return
+			}
 			// The runtime will not wait on a socket whose last event was an error
 			// alone, as when an ICMP message finds the send buffer full.
 			if s.raw.Control(func(fd uintptr) { read(fd) }) != nil {
