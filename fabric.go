@@ -3,6 +3,7 @@ package verbline
 import (
 	"fmt"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
@@ -15,7 +16,7 @@ type fabric struct {
 	soft   *softroce.Driver // may be nil
 }
 
-func (f *fabric) open(c Config, reporter report.Reporter) (err error) {
+func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Reporter) (err error) {
 	driver := ibverbs.New()
 	if c.SoftRoCE.IsValid() {
 		if f.soft, err = softroce.New(c.SoftRoCE.Unmap()); err != nil {
@@ -32,6 +33,7 @@ func (f *fabric) open(c Config, reporter report.Reporter) (err error) {
 		AckTimeout:    c.AckTimeout,
 		PeerTimeout:   c.PeerTimeout,
 		Quota:         c.Quota,
+		Remotes:       remotes,
 		Report:        reporter,
 	})
 	return nil

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/cgroup"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/internal/stream"
@@ -25,6 +26,7 @@ type Node struct {
 	onePiece int // the largest message that a Channel does not cut up
 	shm      *shm.Transport
 	fabric   fabric
+	remotes  link.RemoteAddrs // of the connections that it has accepted
 	regions  region.Registry
 	events   hub
 	counts   counts
@@ -88,7 +90,7 @@ func open(config Config) (*Node, error) {
 	if n.onePiece = config.MaxFragSize; eagerLimitSet {
 		n.onePiece = config.EagerLimit
 	}
-	if err := n.fabric.open(config, n.events.reporter(PathRDMA)); err != nil {
+	if err := n.fabric.open(config, &n.remotes, n.events.reporter(PathRDMA)); err != nil {
 		return nil, err
 	}
 	readCPUQuota()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
@@ -130,8 +131,7 @@ func (ep *Endpoint) handOver() {
 	defer l.mu.Unlock()
 	ep.established, ep.owned = true, !l.closed
 	if l.closed {
-		ep.failLocked(faultClosed)
-		return
+		return // resetUntaken ends it, once its session has told the dialer
 	}
 	delete(l.pending, ep)
 	l.ready = append(l.ready, ep)
@@ -177,11 +177,9 @@ func (l *Listener) resetUntaken() {
 	endpoints := slices.AppendSeq(l.ready, maps.Keys(l.pending))
 	l.ready = nil
 	l.mu.Unlock()
+	var resets sync.WaitGroup
 	for _, ep := range endpoints {
-		ep.fail(faultClosed)
+		resets.Go(func() { link.Discard(ep.session) })
 	}
-	for _, ep := range endpoints {
-		<-ep.done
-		ep.Free()
-	}
+	resets.Wait()
 }

@@ -84,7 +84,3 @@ func (ep *Endpoint) tick(deadAfter int, second bool) {
 	ep.session.Tick(ep.silent > deadAfter/3, second)
 	ep.session.Progress()
 }
-
-// Heard records a sign of life from the peer, such as an acknowledgement. The
-// endpoint counts the peer's messages by itself.
-func (ep *Endpoint) Heard() { ep.silent = 0 }

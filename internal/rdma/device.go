@@ -47,10 +47,11 @@ type Device struct {
 	beacon   *Memory
 	charges  [2]*quota.Charge
 
-	inline atomic.Int32 // the size to ask for; it steps down when refused
-	pinned atomic.Int64
-	users  sync.WaitGroup // none is added once gone is set
-	freed  chan struct{}
+	inline  atomic.Int32 // the size to ask for; it steps down when refused
+	pinned  atomic.Int64
+	users   sync.WaitGroup // none is added once gone is set
+	pinning sync.Mutex     // held while pinning a block of send buffers
+	freed   chan struct{}
 
 	events atomic.Uint64 // counts asynchronous events
 	portMu sync.Mutex
@@ -59,6 +60,8 @@ type Device struct {
 	// Guarded by Engine.mu.
 	gone          *fault
 	endpoints     map[*Endpoint]uint32 // with the number of the queue pair
+	peers         map[netip.Addr]*peer
+	pools         map[*quota.Group]*blockPool
 	registrations map[*Memory]struct{}
 	past          counts // of the connections that have left
 }
@@ -105,6 +108,8 @@ func (e *Engine) acquire(name string, at netip.Addr) (*Device, error) {
 		freed:         make(chan struct{}),
 		ports:         map[uint8]portState{},
 		endpoints:     map[*Endpoint]uint32{},
+		peers:         map[netip.Addr]*peer{},
+		pools:         map[*quota.Group]*blockPool{},
 		registrations: map[*Memory]struct{}{},
 	}
 	d.inline.Store(wantInline)
@@ -241,6 +246,7 @@ func (d *Device) add(ep *Endpoint, qp uint32) error {
 		return d.goneError()
 	}
 	d.endpoints[ep] = qp
+	d.joinPeer(ep)
 	e.startClock()
 	return nil
 }
@@ -250,6 +256,7 @@ func (d *Device) leave(ep *Endpoint) {
 	counts := ep.readCounts()
 	d.engine.mu.Lock()
 	delete(d.endpoints, ep)
+	d.leavePeer(ep)
 	d.past.add(counts)
 	d.engine.mu.Unlock()
 	d.users.Done()

@@ -102,6 +102,7 @@ func (e *Engine) Watch() error {
 		return errEngineClosed
 	}
 	defer e.tasks.Done()
+	e.use(1) // for good
 	e.mu.Lock()
 	e.watching = true
 	e.startClock()

@@ -13,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/report"
 	. "github.com/verbline/verbline/internal/testkit/rdmatest"
@@ -106,7 +107,7 @@ func TestBacklogIsBounded(t *testing.T) {
 		WantReason(t, errs[0], report.Refused, "backlog")
 		Accept(t, w.Listener)
 		Pass(0)
-		w.Client.MustDial(t, w.Listener.Addr())
+		last := w.Client.MustDial(t, w.Listener.Addr())
 		Pass(0)
 
 		w.Listener.Close()
@@ -114,7 +115,13 @@ func TestBacklogIsBounded(t *testing.T) {
 			t.Errorf("the closed listener keeps %+v", live)
 		}
 		Pass(0)
-		if n := len(w.Client.Events(report.EventConnFailed)); n != 100 {
+		n := 0
+		for _, e := range append(ends, last) {
+			if _, err := e.Link.Peek(); errors.Is(err, link.ErrNotAccepted) {
+				n++
+			}
+		}
+		if n != 100 {
 			t.Errorf("%d of the 100 that nobody took are reset", n)
 		}
 	})
@@ -261,7 +268,7 @@ func TestTenantsPayForTheirConnections(t *testing.T) {
 		w.Pair()
 		grow(t, a, b)
 		Pass(0)
-		for r, want := range map[quota.Resource]int64{quota.Conn: 1, quota.QP: 1, quota.MR: 2, quota.CQ: 0, quota.PD: 0, quota.HCAHandle: 0} {
+		for r, want := range map[quota.Resource]int64{quota.Conn: 1, quota.QP: 1, quota.MR: 3, quota.CQ: 0, quota.PD: 0, quota.HCAHandle: 0} {
 			if got := Use(tenant, r); got != want {
 				t.Errorf("the tenant pays for %d of %v, want %d", got, r, want)
 			}

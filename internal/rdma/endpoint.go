@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"net/netip"
 	"sync"
 
@@ -45,10 +46,12 @@ type Endpoint struct {
 	route    verbs.Route
 	mtu      int
 	reads    int // how many READs and atomics may be outstanding
+	peer     *peer
 	slot     *cqpool.Slot
 	qp       verbs.QP
 	inline   int
 	receives *Memory
+	claimed  netip.AddrPort // the remote address, as a listener's user sees it
 	charges  []*quota.Charge
 	retries  uint8 // the dialer's, which governs both ends
 
@@ -59,6 +62,7 @@ type Endpoint struct {
 	connected    bool   // the queue pair can receive
 	disconnected bool   // by this side
 	established  bool   // the queue pair may send
+	polled       bool   // see KeepPolled
 	owned        bool   // by a user, who calls Free
 	fault        *fault // why it stopped
 	err          error  // what calls return, once all that arrived has been seen
@@ -69,6 +73,8 @@ type Endpoint struct {
 	batch    []verbs.SendRequest
 	reposts  []verbs.RecvRequest
 	mappings map[*Memory]struct{} // those that are still mapped
+	pool     *blockPool
+	block    *Memory // borrowed from pool
 	counts   counts
 }
 
@@ -89,6 +95,7 @@ func (e *Engine) newEndpoint(protocol Protocol, tenant *quota.Group, listener *L
 	ep.waiters[link.Recv].signal, ep.waiters[link.Send].signal = wait.NewSignal(), wait.NewSignal()
 	ep.session, ep.needs = protocol.NewSession(ep)
 	ep.tasks.Add(1)
+	e.use(1)
 	return ep
 }
 
@@ -113,8 +120,22 @@ func (ep *Endpoint) Inline() int { return ep.inline }
 // Ready reports whether requests may be posted.
 func (ep *Endpoint) Ready() bool { return ep.established && ep.fault == nil }
 
+// AssignedPort returns the port that a listener's user sees in place of the
+// dialer's own, which another open link of the Node has. It is 0 as a rule.
+func (ep *Endpoint) AssignedPort() uint16 {
+	if ep.claimed == ep.route.Remote {
+		return 0
+	}
+	return ep.claimed.Port()
+}
+
+// AssignPort gives a dialer the listener's AssignedPort, in Session.Agree.
+func (ep *Endpoint) AssignPort(port uint16) {
+	ep.route.Local = netip.AddrPortFrom(ep.route.Local.Addr(), port)
+}
+
 func (ep *Endpoint) addrs() link.Addrs {
-	return link.Addrs{Local: ep.route.Local, Remote: ep.route.Remote}
+	return link.Addrs{Local: ep.route.Local, Remote: cmp.Or(ep.claimed, ep.route.Remote)}
 }
 
 func unmap(addr netip.AddrPort) netip.AddrPort {

@@ -125,8 +125,8 @@ func TestTwoProtocolsShareOneListener(t *testing.T) {
 		if b.Fabric() == nil || d.Link.Info().Device != "tiny" {
 			t.Fatalf("the listener chose %T and %T", b.Link, d.Link)
 		}
-		Write(t, d, []byte("the listener speaks first"))
-		Check(t, Read(c, []byte("the listener speaks first")))
+		Write(t, d, []byte("hello")) // five bytes fit without the RNR retries that iWARP lacks
+		Check(t, Read(c, []byte("hello")))
 		Exchange(t, a, b)
 		if stats := w.Server.DeviceStats(); stats.QPs != 2 || stats.CQs != 1 || Use(w.Server.Quota, quota.Conn) != 2 {
 			t.Errorf("the two do not share one queue and one quota: %+v", stats)

@@ -16,7 +16,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/watch"
 	"github.com/verbline/verbline/quota"
@@ -40,15 +42,23 @@ type Config struct {
 	// PeerTimeout is how long a peer may be silent.
 	PeerTimeout time.Duration
 	// Quota is the Node's group. It pays for what connections share.
-	Quota  *quota.Group
-	Report report.Reporter
+	Quota *quota.Group
+	// Spend runs what maps memory, unless the process cannot afford it. If it is
+	// nil, sys.Spend does.
+	Spend func(sys.Cost, func() error) error
+	// Remotes has the remote addresses of all links that the Node has accepted. If
+	// it is nil, the engine has its own.
+	Remotes *link.RemoteAddrs
+	Report  report.Reporter
 }
 
 // An Engine makes connections on the devices of one driver.
 type Engine struct {
 	config    Config
+	began     time.Time
 	backlog   int
-	watcher   watch.Watcher
+	usage     usage
+	watcher   *watch.Watcher // replaced only while the engine has no user
 	clock     clock
 	slowCalls chan struct{}  // holds a token for each slow call under way
 	tasks     sync.WaitGroup // connections, devices and other goroutines; see begin
@@ -75,7 +85,13 @@ type Engine struct {
 
 // New returns an engine. It starts and opens nothing.
 func New(config Config) *Engine {
+	if config.Spend == nil {
+		config.Spend = sys.Spend
+	}
+	config.Remotes = cmp.Or(config.Remotes, new(link.RemoteAddrs))
 	e := &Engine{
+		watcher:   new(watch.Watcher),
+		began:     time.Now(),
 		config:    config,
 		backlog:   backlog,
 		slowCalls: make(chan struct{}, maxSlowCalls),
@@ -105,16 +121,10 @@ func (e *Engine) Close() {
 		d.lose(faultClosed)
 	}
 	e.tasks.Wait()
-	e.watcher.Close()
+	e.closeCM()
 
 	e.clock.mu.Lock() // waits for a tick that is under way
 	defer e.clock.mu.Unlock()
-	e.cmMu.Lock()
-	defer e.cmMu.Unlock()
-	if e.cm != nil {
-		_ = e.cm.Close() // its IDs are closed, so nothing is lost
-		e.cm = nil
-	}
 }
 
 // begin adds a task that Close waits for, unless it is too late.

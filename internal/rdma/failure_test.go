@@ -350,7 +350,7 @@ func TestPeerDiesAtAnyMoment(t *testing.T) {
 			sent := Start(func() error {
 				a, err := w.Client.TryDial(t, w.Listener.Addr(), nil, 0)
 				if err == nil {
-					_, err = a.Write(Pattern()[:4<<20])
+					_, err = a.Write(Pattern())
 				}
 				return err
 			})

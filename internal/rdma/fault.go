@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -32,7 +33,10 @@ type fault struct {
 }
 
 var (
-	faultClosed     = &fault{what: "the connection is closed", match: net.ErrClosed, final: true}
+	faultClosed      = &fault{what: "the connection is closed", match: net.ErrClosed, final: true}
+	faultNotAccepted = &fault{
+		what: "the listener closed before it accepted the connection", match: link.ErrNotAccepted,
+	}
 	faultEnded      = &fault{what: "the stream was ended by CloseWrite", match: syscall.EPIPE}
 	faultPeerClosed = &fault{what: "the peer has closed the connection", match: syscall.EPIPE}
 )

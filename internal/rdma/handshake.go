@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"syscall"
 	"time"
 
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
@@ -28,10 +30,29 @@ func (ep *Endpoint) locate() error {
 		return err
 	}
 	route.Local, route.Remote = unmap(route.Local), unmap(route.Remote)
+	route.Local, route.Remote = withZone(route.Local, route.Local), withZone(route.Remote, route.Local)
 	ep.Lock()
 	defer ep.Unlock()
 	ep.route = route
+	if ep.listener != nil {
+		claimed, ok := ep.engine.config.Remotes.Claim(route.Remote)
+		if !ok {
+			return unavailable(report.Resources, "every port of %v has a connection here", route.Remote.Addr())
+		}
+		ep.claimed = claimed
+	}
 	return nil
+}
+
+// withZone gives a link-local IPv6 address the zone that TCP would give it, which
+// is the name of the interface that has local.
+func withZone(addr, local netip.AddrPort) netip.AddrPort {
+	if ip := addr.Addr(); ip.Is6() && ip.IsLinkLocalUnicast() {
+		if nic, ok := hostaddr.InterfaceOf(local.Addr()); ok {
+			return netip.AddrPortFrom(ip.WithZone(nic.Name), addr.Port())
+		}
+	}
+	return addr
 }
 
 // build makes the queue pair, in INIT with its receives posted. After a failure,

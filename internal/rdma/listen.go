@@ -68,6 +68,7 @@ func (e *Engine) Listen(protocols []Protocol, addr netip.AddrPort, v6only bool, 
 		accepted:  make(chan link.Accepted),
 		closing:   make(chan struct{}),
 	}
+	e.use(1)
 	l.bind(true)
 	return l
 }
@@ -221,6 +222,7 @@ func (l *Listener) Close() {
 	if !l.closed {
 		l.closed = true
 		close(l.closing)
+		defer l.engine.use(-1)
 	}
 	if l.retry != nil {
 		l.retry.Stop()

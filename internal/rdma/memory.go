@@ -12,6 +12,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
@@ -43,13 +44,24 @@ func (m *Memory) Buffer(offset, n int) verbs.Buffer {
 	return verbs.Buffer{Addr: m.addr + uint64(offset), Length: uint32(n), LKey: m.lkey}
 }
 
+// mapMemory maps size fresh bytes, if the process keeps its reserve of memory.
+func (d *Device) mapMemory(size int) (m *Memory, err error) {
+	err = d.engine.config.Spend(sys.MappingCost(size), func() error {
+		segment, err := pool.Private(size)
+		if err == nil {
+			m = &Memory{device: d, Bytes: segment.Bytes(), segment: segment}
+		}
+		return err
+	})
+	return m, err
+}
+
 // newMemory maps size fresh bytes, and pins the first of them.
 func (d *Device) newMemory(payer *quota.Group, size, pinned int, access verbs.Access) (*Memory, error) {
-	segment, err := pool.Private(size)
+	m, err := d.mapMemory(size)
 	if err != nil {
 		return nil, err
 	}
-	m := &Memory{device: d, Bytes: segment.Bytes(), segment: segment}
 	if err := m.pin(payer, pinned, access); err != nil {
 		m.free()
 		return nil, err

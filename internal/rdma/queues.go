@@ -131,7 +131,8 @@ func (ep *Endpoint) received(done *verbs.Completion) {
 	}
 	size := ep.needs.ReceiveSize
 	buffer := ep.receives.Bytes[ep.next*size:][:min(done.Length, uint32(size))]
-	ep.next, ep.posted, ep.silent = (ep.next+1)%ep.needs.Receives, ep.posted-1, 0
+	ep.next, ep.posted = (ep.next+1)%ep.needs.Receives, ep.posted-1
+	ep.Heard()
 	if err := ep.session.Received(buffer, done); err != nil {
 		ep.failLocked(protocolFault(err))
 		ep.conclude()

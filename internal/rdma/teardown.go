@@ -3,6 +3,7 @@ package rdma
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -32,7 +33,15 @@ func (ep *Endpoint) Free() {
 		m.free()
 	}
 	clear(ep.mappings)
+	if ep.claimed.IsValid() {
+		ep.engine.config.Remotes.Release(ep.claimed)
+		ep.claimed = netip.AddrPort{}
+	}
 }
+
+// NotAccepted fails a dialer's endpoint whose listener has said that its program
+// will never accept it.
+func (ep *Endpoint) NotAccepted() { ep.failLocked(faultNotAccepted) }
 
 func (ep *Endpoint) fail(f *fault) {
 	ep.Lock()
@@ -69,6 +78,7 @@ func (ep *Endpoint) teardown() {
 	e := ep.engine
 	defer e.tasks.Done()
 	defer close(ep.done)
+	defer e.use(-1)
 	ep.tasks.Wait()
 
 	if ep.connected {
@@ -89,6 +99,7 @@ func (ep *Endpoint) teardown() {
 
 	ep.Lock()
 	ep.conclude()
+	ep.StopPolled()
 	owned, orderly := ep.owned, ep.session.Finished() || ep.fault == faultClosed
 	ep.Unlock()
 
@@ -114,7 +125,9 @@ func (ep *Endpoint) awaitCause() {
 		time.Sleep(causeWait)
 		ep.Lock()
 	}
-	ep.disconnected = true
+	if ep.disconnected = true; ep.fault.event != nil {
+		ep.Heard() // a peer that disconnects is not silent
+	}
 	ep.Unlock()
 }
 
@@ -150,6 +163,7 @@ func (ep *Endpoint) destroy() {
 	for _, m := range mappings {
 		m.unpin()
 	}
+	ep.leavePool()
 	for _, charge := range ep.charges {
 		charge.Release()
 	}

@@ -57,6 +57,26 @@ func (ep *Endpoint) Wait(d link.Direction) {
 	w.state.Store(0)
 }
 
+// KeepPolled has completions dispatched as they come, even if no goroutine waits
+// in the link, until StopPolled. A session uses it while it has bytes that only a
+// completion lets it send. It releases the lock meanwhile.
+func (ep *Endpoint) KeepPolled() {
+	if !ep.polled && ep.fault == nil {
+		ep.polled = true
+		ep.Unlock()
+		ep.slot.Park()
+		ep.Lock()
+	}
+}
+
+// StopPolled ends KeepPolled, if it is in effect.
+func (ep *Endpoint) StopPolled() {
+	if ep.polled {
+		ep.polled = false
+		ep.slot.Unpark() // unlike Park, this takes no lock
+	}
+}
+
 // Spin implements link.Fabric.
 func (ep *Endpoint) Spin(w *wait.Waiter, ready func() bool) bool { return ep.slot.Spin(w, ready) }
 

@@ -44,6 +44,21 @@ func (ep *Endpoint) PinWindow(size int, access verbs.Access, done func(*Memory))
 	})
 }
 
+// MapBuffer maps memory that is not pinned, in the background. It then calls done
+// under the lock, with nil if the process is short of memory.
+func (ep *Endpoint) MapBuffer(size int, done func(*Memory)) {
+	ep.background(func() {
+		m, _ := ep.device.mapMemory(size) // failing to grow is harmless
+		ep.Lock()
+		defer ep.Unlock()
+		if m != nil {
+			ep.mappings[m] = struct{}{}
+		}
+		done(m)
+		ep.session.Progress()
+	})
+}
+
 // DropWindow unpins m in the background, and unless keepMapped also unmaps it.
 // m may be nil. Once the endpoint has stopped, teardown and Free do the work.
 func (ep *Endpoint) DropWindow(m *Memory, keepMapped bool) {

@@ -3,8 +3,8 @@ package native
 import "fmt"
 
 const (
-	receiveDepth = 16
-	minDepth     = 4 // the fewest receives with which the rules below cannot deadlock
+	receiveDepth = 11 // so that an idle connection pins three pages
+	minDepth     = 4  // the fewest receives with which the rules below cannot deadlock
 )
 
 // credits counts receive buffers. Every frame spends one of the peer's. They
@@ -52,7 +52,7 @@ func (c *credits) receive(n uint8) error {
 // frames cost no call of the driver.
 func (c *credits) repost() int {
 	n := c.used
-	if n < c.depth/4 {
+	if n < (c.depth+1)/3 {
 		return 0
 	}
 	c.used, c.owed = 0, c.owed+n

@@ -17,7 +17,7 @@ const (
 type frameKind uint8
 
 const (
-	frameAck     frameKind = iota + 1 // nothing more
+	frameAck     frameKind = iota + 1 // with the extension, length is receiver.held
 	frameData                         // length stream bytes follow
 	frameWritten                      // length stream bytes have been written to the window
 	frameControl                      // a control message of length bytes follows
@@ -26,6 +26,10 @@ const (
 	frameSwitch                       // later bytes go to the offered window; length 0 is the base one
 	frameEnd                          // the stream ends
 	frameClose                        // the stream ends, and the sender reads no more
+
+	// With the extension.
+	frameAccepted // the listener's program has the connection
+	frameDeclined // it never will
 )
 
 const flagPartial = 1
@@ -74,8 +78,8 @@ func parseFrame(b []byte) (header, []byte, error) {
 		want, valid = h.length, valid && h.length <= link.MaxControl
 	case frameOffer:
 		want = offerSize
-	case frameAsk, frameSwitch:
-	case frameAck, frameEnd, frameClose:
+	case frameAck, frameAsk, frameSwitch:
+	case frameEnd, frameClose, frameAccepted, frameDeclined:
 		valid = valid && h.length == 0
 	default:
 		valid = false

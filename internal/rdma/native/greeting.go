@@ -15,7 +15,12 @@ const (
 	wireVersion  = 1
 	preambleSize = 6 // magic, version and length, in every version
 	greetingSize = 32
+	portSize     = 2 // of the field that the extension may append
 	refusalSize  = 7
+
+	// featureSocket is the extension that makes a connection behave as a socket
+	// does: acceptance, the receiver's account of its buffer, and an assigned port.
+	featureSocket = 1 << 0
 
 	minMTU = 256
 	maxMTU = 4096
@@ -30,10 +35,11 @@ type greeting struct {
 	version   uint8
 	receives  uint8  // posted, and so the peer's first credits
 	mtu       int    // of the sender's port
-	features  uint32 // version 1 has none, and ignores those it does not know
+	features  uint32 // each side ignores those that it does not know
 	beaconKey uint32 // with beacon, a byte that the peer may READ as a keepalive
 	beacon    uint64
 	identity  uint64
+	port      uint16 // if not 0, the dialer's port as the listener's user sees it
 }
 
 func (g greeting) encode() []byte {
@@ -41,7 +47,12 @@ func (g greeting) encode() []byte {
 	b = order.AppendUint32(b, g.features)
 	b = order.AppendUint32(b, g.beaconKey)
 	b = order.AppendUint64(b, g.beacon)
-	return order.AppendUint64(b, g.identity)
+	b = order.AppendUint64(b, g.identity)
+	if g.port != 0 {
+		b[5] += portSize
+		b = order.AppendUint16(b, g.port)
+	}
+	return b
 }
 
 // checkPreamble checks that b holds a message of at least size bytes. The CM
@@ -70,6 +81,9 @@ func parseGreeting(b []byte) (greeting, error) {
 		beaconKey: order.Uint32(b[12:]),
 		beacon:    order.Uint64(b[16:]),
 		identity:  order.Uint64(b[24:]),
+	}
+	if g.features&featureSocket != 0 && b[5] >= greetingSize+portSize {
+		g.port = order.Uint16(b[greetingSize:])
 	}
 	switch {
 	case g.receives < minDepth:

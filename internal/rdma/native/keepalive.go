@@ -7,13 +7,18 @@ type keepalive struct{ due, posted bool }
 
 // Tick implements rdma.Session.
 func (c *conn) Tick(probe, second bool) {
-	if probe && !c.keepalive.posted {
-		c.keepalive.due = true
+	if probe {
+		c.probe()
 	}
 	if second {
 		c.tx.demand.endPeriod()
+		c.tidyOverflows()
+		c.returnIdleBlock()
 	}
 }
+
+// probe makes a keepalive due, unless one is outstanding.
+func (c *conn) probe() { c.keepalive.due = c.keepalive.due || !c.keepalive.posted }
 
 func (c *conn) queueProbe() {
 	k := &c.keepalive
@@ -22,7 +27,7 @@ func (c *conn) queueProbe() {
 	}
 	if read, ok := c.operations.Probe(); ok {
 		k.due, k.posted = false, true
-		read.Unhurried = !c.tx.closed // Close waits for that one
+		read.Unhurried = !c.tx.closing // Close waits for the answer
 		c.queue.push(request{kind: requestProbe, through: c.tx.posted, last: c.tx.closed}, true, read)
 	}
 }

@@ -62,9 +62,10 @@ func misbehave(c *mutableConn, frames ...[]byte) {
 		c.Lock()
 		c.muted = true
 		if c.Ready() && c.queue.allowsFrame(0) {
-			offset := sendOffset + c.queue.takeBuffer()*frameSize
-			n := copy(c.frames.Bytes[offset:offset+frameSize], f)
-			c.queue.push(request{kind: requestFrame}, true, verbs.SendRequest{Opcode: verbs.Send, Local: c.frames.Buffer(offset, n)})
+			c.borrowBlock()
+			memory, offset := c.takeBuffer(len(f))
+			copy(memory.Bytes[offset:], f)
+			c.queue.push(request{kind: requestFrame}, true, verbs.SendRequest{Opcode: verbs.Send, Local: memory.Buffer(offset, len(f))})
 			c.PostSends()
 		}
 		c.Unlock()
@@ -101,6 +102,7 @@ var violations = map[string][][]byte{
 	"too early":        {oneByte, ask, switchUp, frame(header{kind: frameSwitch})},
 	"switched windows": {halfSent, ask, switchUp},
 	"inside a burst":   {halfSent, frame(header{kind: frameEnd})},
+	"out of turn":      {frame(header{kind: frameDeclined})},
 	"after the end":    {frame(header{kind: frameEnd}), oneByte},
 }
 
@@ -210,7 +212,7 @@ func TestStrangeListenerIsPassedOver(t *testing.T) {
 	for words, answer := range map[string]func(greeting) []byte{
 		"does not speak":  func(greeting) []byte { return []byte("HTTP/1.1 400") },
 		"version 2":       func(g greeting) []byte { g.version++; return g.encode() },
-		"features 0x1":    func(g greeting) []byte { g.features = 1; return g.encode() },
+		"features 0x2":    func(g greeting) []byte { g.features = 2; return g.encode() },
 		"posts 1 receive": func(g greeting) []byte { g.receives = 1; return g.encode() },
 		"is closing or":   nil,
 	} {
@@ -260,7 +262,7 @@ func TestLaterReleaseIsAnsweredInVersion1(t *testing.T) {
 		later := append(greeting{version: 9, receives: 200, mtu: 4096, features: 0xff, identity: 5}.encode(), "and more"...)
 		later[5] = byte(len(later))
 		g, err := parseGreeting(sendRequest(t, w, later).Params.Private)
-		if err != nil || g.version != 1 || g.features != 0 || g.identity != 5 {
+		if err != nil || g.version != 1 || g.features != featureSocket || g.identity != 5 {
 			t.Errorf("the answer is %+v, %v", g, err)
 		}
 	})

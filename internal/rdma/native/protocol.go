@@ -21,11 +21,15 @@ import (
 )
 
 // Protocol is the protocol, as an rdma.Protocol.
-type Protocol struct{}
+type Protocol struct {
+	// Version1 offers and accepts no extension, as the first release did. It is for tests.
+	Version1 bool
+}
 
 // NewSession implements rdma.Protocol.
-func (Protocol) NewSession(ep *rdma.Endpoint) (rdma.Session, rdma.Needs) {
-	c := &conn{Endpoint: ep}
+func (p Protocol) NewSession(ep *rdma.Endpoint) (rdma.Session, rdma.Needs) {
+	c := &conn{Endpoint: ep, extended: !p.Version1}
+	c.tx.limit, c.rx.limit, c.acceptance.told = defaultBuffer, defaultBuffer, wait.NewSignal()
 	c.control.room, c.control.arrival = wait.NewSignal(), wait.NewSignal()
 	if ep.Dialed() {
 		c.identity, c.ackDue = rand.Uint64(), true // the first frame commits the dialer
@@ -79,14 +83,18 @@ func (c *conn) Prepare() (_ *rdma.Memory, err error) {
 // Greeting implements rdma.Session.
 func (c *conn) Greeting() []byte {
 	beacon, _ := c.Device().Beacon()
-	return greeting{
+	g := greeting{
 		version:   wireVersion,
 		receives:  uint8(c.credits.depth),
 		mtu:       1 << (bits.Len(uint(min(max(c.MTU(), minMTU), maxMTU))) - 1),
 		beacon:    beacon.Addr,
 		beaconKey: beacon.RKey,
 		identity:  c.identity,
-	}.encode()
+	}
+	if c.extended {
+		g.features, g.port = featureSocket, c.AssignedPort()
+	}
+	return g.encode()
 }
 
 // Agree implements rdma.Session.
@@ -95,10 +103,19 @@ func (c *conn) Agree(private []byte) (mtu int, _ error) {
 	if err != nil {
 		return 0, err
 	}
-	if c.Dialed() && (peer.version > wireVersion || peer.features != 0 || peer.identity != c.identity) {
+	var offered uint32
+	if c.extended {
+		offered = featureSocket
+	}
+	if c.Dialed() && (peer.version > wireVersion || peer.features&^offered != 0 || peer.identity != c.identity) {
 		return 0, fmt.Errorf("the listener answered with terms that were not offered (version %d, features %#x)", peer.version, peer.features)
 	}
-	c.identity = peer.identity
+	c.identity, c.extended, c.agreed = peer.identity, peer.features&offered != 0, true
+	if !c.extended {
+		c.acceptance.told.Notify() // such a dialer cannot be told, should Reset be waiting
+	} else if c.Dialed() && peer.port != 0 {
+		c.AssignPort(peer.port)
+	}
 	c.credits.have, c.credits.most = int(peer.receives), int(peer.receives)
 	sends, _, reads := c.Depths()
 	c.operations = onesided.Queue{

@@ -28,10 +28,21 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 	}
 	rx := &c.rx
 	switch {
+	case h.kind == frameAck && h.length != 0 && !c.extended:
+		return fmt.Errorf("it sent an Ack of length %d", h.length)
 	case h.kind == frameAck:
+		if held := int(min(h.length, maxBuffer)); held != c.tx.peerHeld {
+			if held > c.tx.peerHeld && c.tx.staging != nil {
+				c.tx.demand.rest = idlePeriods // a larger window would not help a reader that has stopped
+			}
+			c.tx.peerHeld = held
+			c.Notify(link.Send)
+		}
 		return nil
 	case rx.closed:
 		return fmt.Errorf("it sent a frame of kind %d after closing", h.kind)
+	case h.kind == frameAccepted, h.kind == frameDeclined:
+		return c.answered(h.kind)
 	case h.kind == frameControl:
 		return c.control.arrived(payload)
 	case h.kind == frameOffer:

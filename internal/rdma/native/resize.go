@@ -50,13 +50,13 @@ type offer struct {
 func (c *conn) considerGrowth() {
 	tx := &c.tx
 	size := tx.demand.wants(tx.size)
-	if size == 0 || tx.growth.stage != growthNone || tx.ending || !tx.settled() {
+	if size == 0 || size > tx.limit-tx.peerHeld || tx.growth.stage != growthNone || tx.finishing() || !tx.settled() {
 		return
 	}
 	tx.growth = growth{stage: growthPinning, size: size}
 	c.PinWindow(size, 0, func(a *rdma.Memory) {
 		tx.growth.stage, tx.growth.staging = growthPinned, a
-		if a == nil || tx.ending {
+		if a == nil || tx.finishing() {
 			c.abandonGrowth()
 		}
 	})
@@ -75,9 +75,9 @@ func (c *conn) queueResize() bool {
 	switch {
 	case next.stage == growthPinned:
 		tx.growth.stage = growthAsked
-		c.queueFrame(header{kind: frameAsk, length: uint32(next.size)}, nil)
+		c.queueFrame(header{kind: frameAsk, length: uint32(next.size)})
 		return true
-	case tx.lent || !tx.drained():
+	case !tx.maySwitch() || !tx.drained():
 		return false
 	case next.stage == growthGranted:
 		tx.ring = next.staging.Bytes
@@ -89,7 +89,8 @@ func (c *conn) queueResize() bool {
 	c.DropWindow(tx.staging, false)
 	tx.staging, tx.target, tx.growth, tx.demand = next.staging, next.target, growth{}, demand{}
 	tx.switchTo(len(tx.ring))
-	c.queueFrame(header{kind: frameSwitch, length: uint32(next.size)}, nil)
+	c.queueFrame(header{kind: frameSwitch, length: uint32(next.size)})
+	c.refill()
 	c.Notify(link.Send)
 	return true
 }
@@ -101,7 +102,7 @@ func (c *conn) offered(size uint32, target link.Key) error {
 		return errors.New("it offered a window unasked")
 	case size != 0 && uint64(size) != uint64(g.size):
 		return fmt.Errorf("it offered a window of %d bytes when asked for %d", size, g.size)
-	case size == 0 || c.tx.ending:
+	case size == 0 || c.tx.finishing():
 		c.abandonGrowth()
 	default:
 		g.stage, g.target = growthGranted, target
@@ -127,7 +128,7 @@ func (c *conn) asked(size uint32) error {
 		return errors.New("it asked for two windows at once")
 	case size <= baseWindow || size&(size-1) != 0:
 		return fmt.Errorf("it asked for a window of %d bytes", size)
-	case size > maxWindow:
+	case size > maxWindow || int(size) > c.rx.limit:
 		o.stage = offerDue
 		return nil
 	}

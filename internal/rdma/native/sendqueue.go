@@ -1,6 +1,7 @@
 package native
 
 import (
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/rdma/onesided"
 	"github.com/verbline/verbline/internal/verbs"
@@ -8,7 +9,12 @@ import (
 
 const (
 	sendDepth   = 64
-	sendBuffers = 12 // frames whose SEND has not completed
+	sendBuffers = rdma.SendBuffersSize / frameSize // frames whose SEND has not completed
+
+	// A connection's own send buffers hold only small frames, which include all
+	// but Data. For larger ones it borrows a block from the device's pool.
+	smallPayload = link.MaxControl
+	smallFrame   = headerSize + smallPayload
 )
 
 // requestKind says what to do when a request on the send queue has completed.
@@ -25,7 +31,8 @@ const (
 // A request is the record of one work request.
 type request struct {
 	kind    requestKind
-	last    bool   // it is the closing frame, or follows that
+	last    bool   // it is the Close or Declined frame, or follows that
+	large   bool   // its buffer is in the block
 	through uint64 // the stream position that had been posted
 	piece   onesided.Piece
 }
@@ -37,6 +44,11 @@ type sendQueue struct {
 	depth  int
 	frames int // buffers in use
 	buffer int // the next one
+
+	block   *rdma.Memory // the large buffers, or nil
+	large   int          // how many of them are in use
+	busy    bool         // one has been used in this second
+	refused bool         // no block could be had in this second
 }
 
 // allowsFrame reports whether a frame fits, with spare buffers and slots left over.
@@ -44,11 +56,47 @@ func (q *sendQueue) allowsFrame(spare int) bool {
 	return q.frames+spare < sendBuffers && q.Room() > spare
 }
 
-// takeBuffer returns the index of a free frame buffer.
-func (q *sendQueue) takeBuffer() int {
+// payloadLimit returns the most bytes that the next frame can carry.
+func (q *sendQueue) payloadLimit() int {
+	if q.block == nil {
+		return smallPayload
+	}
+	return maxPayload
+}
+
+// takeBuffer returns a free buffer for a frame of size bytes.
+func (c *conn) takeBuffer(size int) (memory *rdma.Memory, offset int) {
+	q := &c.queue
 	i := q.buffer
 	q.buffer, q.frames = (i+1)%sendBuffers, q.frames+1
-	return i
+	if size <= smallFrame {
+		return c.frames, sendOffset + i*smallFrame
+	}
+	q.large, q.busy = q.large+1, true
+	return q.block, i * frameSize
+}
+
+// borrowBlock tries to get large buffers. It may release the lock meanwhile, and
+// only the writer calls it.
+func (c *conn) borrowBlock() {
+	if q := &c.queue; q.block == nil && !q.refused {
+		block := c.BorrowSendBuffers()
+		q.block, q.refused, q.busy = block, block == nil, true
+	}
+}
+
+// returnIdleBlock runs once a second, and gives back a block that was not used in it.
+func (c *conn) returnIdleBlock() {
+	q := &c.queue
+	switch {
+	case q.block == nil || q.busy || c.tx.lent || c.tx.unsent():
+	case q.large > 0:
+		c.probe() // its completion retires the unsignaled frames
+	default:
+		q.block = nil
+		c.ReturnSendBuffers()
+	}
+	q.busy, q.refused = false, false
 }
 
 // push queues a request. It is signaled if it asks to be, and otherwise often

@@ -60,8 +60,8 @@ func TestWindowGrowsAndGoesBack(t *testing.T) {
 				Exchange(t, a, b)
 				Pass(time.Second)
 			}
-			for _, h := range []Host{w.Client, w.Server} {
-				if got := h.DeviceStats().PinnedBytes; got > idle || h.Driver.Live().MRs != 2 {
+			for _, h := range []Host{w.Client, w.Server} { // each has a block of send buffers
+				if got := h.DeviceStats().PinnedBytes; got > idle || h.Driver.Live().MRs != 3 {
 					t.Fatalf("%v pins %d bytes in %d regions when idle", h.Addr, got, h.Driver.Live().MRs)
 				}
 			}
@@ -97,7 +97,7 @@ func TestEndOfStreamGivesWindowBack(t *testing.T) {
 		Check(t, err)
 		Check(t, a.CloseWrite())
 		Pass(0)
-		if c, s := w.Client.DeviceStats().PinnedBytes, w.Server.DeviceStats().PinnedBytes; c != idle || s != idle {
+		if c, s := w.Client.DeviceStats().PinnedBytes, w.Server.DeviceStats().PinnedBytes; c != idle+rdma.SendBuffersSize || s != idle {
 			t.Errorf("%d and %d bytes are pinned, want %d", c, s, idle)
 		}
 		clear(loan) // void, but still mapped
@@ -135,7 +135,7 @@ func TestFailingToGrowIsHarmless(t *testing.T) {
 				if Pass(0); windowOf(a) != baseWindow || h.DeviceStats().RingsRefused != 1 {
 					t.Errorf("the window is %d after %d refusals", windowOf(a), h.DeviceStats().RingsRefused)
 				}
-				if c, s := w.Client.Driver.Live().MRs, w.Server.Driver.Live().MRs; c != 2 || s != 2 {
+				if c, s := w.Client.Driver.Live().MRs, w.Server.Driver.Live().MRs; c != 3 || s != 2 { // the sender has its send buffers
 					t.Errorf("%d and %d regions are left", c, s)
 				}
 				Check(t, h.Quota.SetLimits("soft0 pinned_bytes=max"))
@@ -241,8 +241,8 @@ func TestSlowReaderHoldsOnlyItsWriter(t *testing.T) {
 		c, d := w.Pair()
 		Check(t, a.SetWriteDeadline(time.Now().Add(10*PeerTimeout)))
 		n, err := a.Write(Pattern())
-		if WantError(t, err, os.ErrDeadlineExceeded); n != baseWindow {
-			t.Errorf("wrote %d bytes to a peer that reads nothing, want %d", n, baseWindow)
+		if WantError(t, err, os.ErrDeadlineExceeded); n < defaultBuffer || n > defaultBuffer+2<<20 {
+			t.Errorf("wrote %d bytes to a peer that reads nothing, want about %d", n, defaultBuffer)
 		}
 		Transfer(t, c, d, 1<<20)
 		Transfer(t, b, a, 1<<20)
@@ -255,7 +255,7 @@ func TestSlowReaderHoldsOnlyItsWriter(t *testing.T) {
 func TestCloseDeliversEverything(t *testing.T) {
 	EachProfile(t, func(t *testing.T, w *World) {
 		a, b := w.Pair()
-		w.Network.SetFaults(simnet.Faults{Delay: 50 * time.Millisecond})
+		w.Network.SetFaults(simnet.Faults{Delay: 10 * time.Millisecond})
 		closed := Start(func() error {
 			_, err := a.Write(Pattern()[:1<<20])
 			err = errors.Join(err, a.Close())

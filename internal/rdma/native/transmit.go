@@ -6,12 +6,12 @@ import (
 )
 
 // IdlePinned is how many bytes an idle connection pins, before rounding to pages.
-const IdlePinned = sendOffset + sendBuffers*frameSize
+const IdlePinned = sendOffset + sendBuffers*smallFrame
 
 // The layout of conn.frames. Only the buffers are pinned.
 const (
 	sendOffset    = receiveDepth * frameSize
-	baseInOffset  = 32 << 10
+	baseInOffset  = 16 << 10
 	baseOutOffset = baseInOffset + baseWindow
 	framesSize    = baseOutOffset + baseWindow
 )
@@ -20,6 +20,7 @@ const (
 func (c *conn) Progress() {
 	if c.Ready() {
 		c.PostReceives(c.credits.repost())
+		c.spill()
 		c.transmit()
 	}
 }
@@ -33,6 +34,7 @@ func (c *conn) transmit() {
 	if !c.Ready() {
 		return
 	}
+	c.refill()
 	for c.operations.Waiting() && !c.tx.closing && c.queue.Room() > 1 {
 		piece, work, ok := c.operations.Next(c.keepalive.due)
 		if !ok {
@@ -44,10 +46,20 @@ func (c *conn) transmit() {
 		more = c.queueOther() || c.queueData()
 	}
 	if (c.ackDue || c.credits.due() || c.rx.due() || c.control.due()) && c.maySendOther() {
-		c.queueFrame(header{kind: frameAck}, nil)
+		c.queueAck()
 	}
 	c.queueProbe()
 	c.PostSends()
+	if !c.tx.unsent() || c.rx.closed {
+		c.StopPolled()
+	}
+}
+
+func (c *conn) queueAck() {
+	if c.extended {
+		c.rx.toldHeld = c.rx.held()
+	}
+	c.queueFrame(header{kind: frameAck, length: uint32(c.rx.toldHeld)})
 }
 
 // maySendOther reports whether a frame that is not data may be sent.
@@ -59,12 +71,19 @@ func (c *conn) queueOther() bool {
 	if tx.closed || !c.maySendOther() {
 		return false
 	}
+	a := &c.acceptance
 	switch {
+	case a.due && c.extended:
+		a.due, tx.closed = false, a.answer == frameDeclined
+		c.queueFrame(header{kind: a.answer})
+		c.keepalive.due = c.keepalive.due || tx.closed && c.iwarp
+	case c.heldDue(): // before another frame reports the same bytes consumed
+		c.queueAck()
 	case c.rx.closed && !tx.closing:
 		return false
-	case c.rx.closed, tx.closing && tx.posted == tx.committed && c.control.out.count == 0:
+	case c.rx.closed, tx.closing && !tx.unsent() && c.control.out.count == 0:
 		tx.ended, tx.closed = true, true
-		c.queueFrame(header{kind: frameClose}, nil)
+		c.queueFrame(header{kind: frameClose})
 		// On iWARP a send completes when it has left. Only an answer proves arrival.
 		c.keepalive.due = c.iwarp
 	case c.control.out.count > 0:
@@ -72,12 +91,12 @@ func (c *conn) queueOther() bool {
 		c.queueFrame(header{kind: frameControl, length: uint32(len(message))}, message)
 	case c.rx.offer.stage == offerDue:
 		c.queueOffer()
-	case tx.ending && !tx.ended && tx.posted == tx.committed:
+	case tx.ending && !tx.ended && !tx.unsent():
 		tx.ended = true
-		c.queueFrame(header{kind: frameEnd}, nil)
+		c.queueFrame(header{kind: frameEnd})
 		c.dropEndedStaging()
 	default:
-		return !tx.ending && c.queueResize()
+		return !tx.finishing() && c.queueResize()
 	}
 	return true
 }
@@ -89,12 +108,12 @@ func (c *conn) queueData() bool {
 	if tx.posted == tx.released || c.rx.closed || !c.credits.allowData() {
 		return false
 	}
-	limit := maxPayload
+	limit := c.queue.payloadLimit()
 	if tx.staging != nil {
 		limit = min(tx.piece(), c.Device().MaxMessage())
 	}
 	offset, n := tx.next(limit)
-	write := n > maxPayload
+	write := n > c.queue.payloadLimit()
 	if !c.queue.allowsFrame(1) || write && c.queue.Room() < 3 {
 		return false
 	}
@@ -114,25 +133,33 @@ func (c *conn) queueData() bool {
 		RKey:       tx.target.RKey,
 	})
 	h.kind = frameWritten
-	c.queueFrame(h, nil)
+	c.queueFrame(h)
 	return true
 }
 
-// queueFrame completes h with all that the peer is owed, and queues the SEND.
-func (c *conn) queueFrame(h header, payload []byte) {
+// queueFrame completes h with all that the peer is owed, and queues the SEND of it
+// and of the parts of its payload.
+func (c *conn) queueFrame(h header, payload ...[]byte) {
 	h.credits, h.taken, h.consumed = c.credits.spend(), c.control.report(), c.rx.consumed
 	c.rx.reported, c.ackDue = c.rx.consumed, false
 
-	offset := sendOffset + c.queue.takeBuffer()*frameSize
-	buffer := c.frames.Bytes[offset : offset+frameSize]
+	size := headerSize
+	for _, part := range payload {
+		size += len(part)
+	}
+	memory, offset := c.takeBuffer(size)
+	buffer := memory.Bytes[offset : offset+size]
 	h.put(buffer)
-	size := headerSize + copy(buffer[headerSize:], payload)
+	buffer = buffer[headerSize:]
+	for _, part := range payload {
+		buffer = buffer[copy(buffer, part):]
+	}
 
-	work := verbs.SendRequest{Opcode: verbs.Send, Local: c.frames.Buffer(offset, size)}
+	work := verbs.SendRequest{Opcode: verbs.Send, Local: memory.Buffer(offset, size)}
 	if size <= c.Inline() {
 		work.Flags = verbs.Inline
 	}
-	r := request{kind: requestFrame, through: c.tx.posted, last: h.kind == frameClose}
+	r := request{kind: requestFrame, through: c.tx.posted, last: h.kind == frameClose || h.kind == frameDeclined, large: size > smallFrame}
 	if h.kind == frameWritten {
 		r.kind = requestWritten
 	}
@@ -145,7 +172,9 @@ func (c *conn) Sent(sequence uint32) {
 		switch r.kind {
 		case requestWrite:
 		case requestFrame, requestWritten:
-			c.queue.frames--
+			if c.queue.frames--; r.large {
+				c.queue.large--
+			}
 			if r.kind == requestWritten {
 				c.tx.wrote(r.through)
 				c.Notify(link.Send)
@@ -169,9 +198,13 @@ func (c *conn) Sent(sequence uint32) {
 // arrived records that the peer's device has all that was posted up to r.
 func (c *conn) arrived(r request) {
 	c.Heard()
-	c.tx.delivered = r.through
-	c.tx.closeAcknowledged = c.tx.closeAcknowledged || r.last
-	if c.tx.closing {
+	tx := &c.tx
+	if tx.closing && (r.last || r.through != tx.delivered) {
 		c.Notify(link.Send)
+	}
+	tx.delivered = r.through
+	if r.last {
+		tx.closeAcknowledged = true
+		c.acceptance.told.Notify()
 	}
 }

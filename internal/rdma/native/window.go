@@ -103,7 +103,7 @@ type inflow struct {
 	previous window // holds the unread bytes before start
 	received uint64
 	visible  uint64 // to the reader
-	consumed uint64
+	consumed uint64 // by the reader, or moved to the overflow
 	reported uint64 // the last consumed that the peer was told
 }
 
@@ -119,6 +119,11 @@ func (in *inflow) accept(n uint32, partial bool) (offset int, _ error) {
 		in.visible = in.received
 	}
 	return offset, nil
+}
+
+// crowded reports whether the window is so full that the sender may be blocked.
+func (in *inflow) crowded() bool {
+	return int(in.received-max(in.reported, in.start)) > in.size-in.size/4
 }
 
 // behind reports whether the reader is still in the previous window.
