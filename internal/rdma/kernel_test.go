@@ -165,7 +165,7 @@ func TestKernelDeviceRemoval(t *testing.T) {
 	here, n := guest.Local(t), kernelNode(t)
 	bound := n.ListenAnywhere(t)
 	wildcard := n.ListenOn(t, netip.MustParseAddrPort("0.0.0.0:0"))
-	const add = "rdma link add " + guest.Device + " type rxe netdev " + guest.Interface
+	add := "rdma link add " + guest.Device + " type " + guest.Driver + " netdev " + guest.Interface
 	t.Cleanup(func() { here.Shell(t, "rdma link show "+guest.Device+"/1 || "+add) })
 
 	for _, state := range []string{"busy", "idle", "unused"} {

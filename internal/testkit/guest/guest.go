@@ -19,6 +19,7 @@
 package guest
 
 import (
+	"cmp"
 	"net/netip"
 	"os"
 	"strings"
@@ -26,11 +27,14 @@ import (
 	"time"
 )
 
-// The RDMA device of each guest, and the network interface under it.
-const (
-	Device    = "rxe0"
-	Interface = "eth0"
-)
+// Interface is the network interface under each guest's RDMA device.
+const Interface = "eth0"
+
+// Driver is the kernel driver of that device: rxe, or siw under GUEST_DRIVER=siw.
+var Driver = cmp.Or(os.Getenv("VERBLINE_TEST_DRIVER"), "rxe")
+
+// Device is the name of that device.
+var Device = Driver + "0"
 
 // Patience bounds every wait. It is long because an emulated guest on a busy
 // machine is very slow.
@@ -89,6 +93,15 @@ func Require(t testing.TB) {
 	t.Helper()
 	if Real(t) {
 		t.Skip("changes the host or needs a second one, so runs only in the guest")
+	}
+}
+
+// RequireRoCE skips a test of something that iWARP does not have, when the guests
+// run Soft-iWARP. The test still runs in the guests that have Soft-RoCE.
+func RequireRoCE(t testing.TB, because string) {
+	t.Helper()
+	if Driver == "siw" {
+		t.Skip("not for iWARP: " + because)
 	}
 }
 
