@@ -7,8 +7,10 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/pmi"
 )
 
@@ -30,10 +32,17 @@ type Config struct {
 	Master     string
 
 	// Addr is the one address on which this rank listens, and so picks the
-	// network for messages to it. The variable is VERBLINE_GROUP_ADDR. The
-	// default is Master's address at rank 0, and elsewhere the address from
-	// which the rank reaches it.
+	// network for messages to it. By default a rank listens on the address by
+	// which it joins: Master's at rank 0, and elsewhere the one from which it
+	// reaches Master. If that is not on an RDMA port, the rank also listens over
+	// RDMA on the addresses that are, and other ranks try those first.
 	Addr netip.Addr
+	// Network picks Addr, if that is not set, in a way that can be the same on
+	// every host. It is the name of an interface, such as "ib0", or a prefix,
+	// such as "192.0.2.0/24". Of several, separated by commas, the first that
+	// this host has is used. The variable VERBLINE_GROUP_ADDR takes an Addr or
+	// a Network.
+	Network string
 
 	// Token is a secret that every rank must know in order to join. The
 	// variable is VERBLINE_GROUP_TOKEN. Without one, any process that reaches
@@ -43,11 +52,16 @@ type Config struct {
 }
 
 // complete fills c in from the environment. Size stays 0 if PMI has the rest.
+// Network stays set only if Addr was picked by it.
 func (c Config) complete(getenv func(string) string) (_ Config, err error) {
 	c.Token = cmp.Or(c.Token, getenv("VERBLINE_GROUP_TOKEN"))
-	if text := getenv("VERBLINE_GROUP_ADDR"); text != "" && !c.Addr.IsValid() {
-		if c.Addr, err = netip.ParseAddr(text); err != nil {
-			return c, fmt.Errorf("VERBLINE_GROUP_ADDR is %q; want an IP address of this host", text)
+	if c.Addr.IsValid() {
+		c.Network = ""
+	} else if c.Network = cmp.Or(c.Network, strings.TrimSpace(getenv("VERBLINE_GROUP_ADDR"))); c.Network != "" {
+		if c.Addr, err = netip.ParseAddr(c.Network); err == nil {
+			c.Network = ""
+		} else if c.Addr, err = addrIn(c.Network, hostaddr.All()); err != nil {
+			return c, err
 		}
 	}
 	if c.Addr.IsUnspecified() {

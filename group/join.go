@@ -55,9 +55,11 @@ func Join(ctx context.Context, config Config) (*Group, error) {
 // joining is the state of a Join.
 type joining struct {
 	Config
-	launcher *pmi.Client
-	listener net.Listener // rank 0's, until everyone has come
-	control  *controlConns
+	addrChosen bool // the user has set Addr or Network
+	launcher   *pmi.Client
+	masters    []net.Listener // rank 0's, until everyone has come
+	control    *controlConns
+	features   features // those that every rank has
 }
 
 func join(ctx context.Context, config Config, getenv func(string) string) (_ *Group, err error) {
@@ -70,11 +72,8 @@ func join(ctx context.Context, config Config, getenv func(string) string) (_ *Gr
 			return nil, err
 		}
 	}
-	defer func() {
-		if j.listener != nil {
-			j.listener.Close()
-		}
-	}()
+	defer func() { closeAll(j.masters) }()
+	j.addrChosen = j.Addr.IsValid()
 	if j.Size == 0 {
 		if err := j.askLauncher(ctx, getenv); err != nil {
 			return nil, err
@@ -120,37 +119,33 @@ func (j *joining) form(ctx context.Context, g *Group) error {
 	if err != nil {
 		return err
 	}
-	addrs, err := j.exchangeAddrs(ctx, listener.Addr())
+	listeners, fabric := []net.Listener{listener}, findFabric(j.Node)
+	if !j.addrChosen && j.features&featureFabricAddrs != 0 {
+		listeners = append(listeners, fabric.listen(ctx, j.Addr)...)
+	}
+	addrs, err := j.exchangeAddresses(ctx, listeners)
 	if err != nil {
-		listener.Close()
+		closeAll(listeners)
 		return err
 	}
 	// No timeout: a slow rank is not a lost one, and Send's context bounds the wait.
 	dialer := verbline.Dialer{Node: j.Node, Net: &net.Dialer{KeepAliveConfig: j.keepAlive()}}
-	g.remotes = newRemotes(g, credentials{j.Rank, j.Size, key}, dialer, addrs, listener)
+	g.remotes = newRemotes(g, credentials{j.Rank, j.Size, key}, dialer, fabric, addrs, listeners)
 	g.membership = newMembership(g, j.control)
 	return nil
 }
 
-func (j *joining) exchangeAddrs(ctx context.Context, own net.Addr) ([]netip.AddrPort, error) {
-	parts, err := j.control.exchange(ctx, []byte(own.String()))
-	if err != nil {
-		return nil, err
+func closeAll(listeners []net.Listener) {
+	for _, listener := range listeners {
+		listener.Close()
 	}
-	addrs := make([]netip.AddrPort, j.Size)
-	for rank, part := range parts {
-		if addrs[rank], err = netip.ParseAddrPort(string(part)); err != nil {
-			return nil, &RankError{rank, fmt.Errorf("gave the address %q", part)}
-		}
-	}
-	return addrs, nil
 }
 
 // assemble makes the control connections, and returns the job's key once everyone has come.
 func (j *joining) assemble(ctx context.Context) ([]byte, error) {
-	b, salt := credentials{j.Rank, j.Size, []byte(j.Token)}, []byte{0}
+	b, part := credentials{j.Rank, j.Size, []byte(j.Token)}, []byte{byte(ownFeatures)}
 	if j.Rank == 0 {
-		salt = []byte(rand.Text())
+		part = append([]byte(rand.Text()[:saltBytes]), part...)
 	}
 	switch {
 	case j.Rank > 0:
@@ -165,12 +160,15 @@ func (j *joining) assemble(ctx context.Context) ([]byte, error) {
 		var admissions sync.WaitGroup
 		defer admissions.Wait()
 		defer stop()
-		serve(admitting, j.listener, &admissions, j.Size+64, func(conn net.Conn) { j.admit(admitting, b, conn) })
+		for _, listener := range j.masters {
+			serve(admitting, listener, &admissions, j.Size+64, func(conn net.Conn) { j.admit(admitting, b, conn) })
+		}
 	}
-	parts, err := j.control.exchange(ctx, salt)
+	parts, err := j.control.exchange(ctx, part)
 	if err != nil {
 		return nil, err
 	}
+	j.features = commonFeatures(parts)
 	return sign(b.secret, []byte("key"), parts[0]), nil
 }
 
@@ -193,28 +191,56 @@ func (j *joining) admit(ctx context.Context, b credentials, conn net.Conn) {
 	}
 }
 
-// listenAsMaster keeps trying while the master's name does not resolve: a
-// pod's appears some time after the pod.
+// listenAsMaster listens where the other ranks will dial rank 0.
 func (j *joining) listenAsMaster(ctx context.Context) error {
-	address := j.Master
-	if _, port, _ := net.SplitHostPort(address); j.Addr.IsValid() {
-		address = net.JoinHostPort(j.Addr.String(), port)
+	if j.masters != nil { // the launcher has been told of one
+		return nil
 	}
-	for j.listener == nil {
-		err := j.listen(ctx, address)
-		if _, unknown := errors.AsType[*net.DNSError](err); err != nil && (!unknown || !pause(ctx, time.Second)) {
-			return err
+	_, port, _ := net.SplitHostPort(j.Master)
+	own := net.JoinHostPort(j.Addr.String(), port)
+	if j.Addr.IsValid() && j.Network == "" {
+		return j.listen(ctx, own)
+	}
+	// A pod's name appears some time after the pod.
+	err := j.listen(ctx, j.Master)
+	for isDNSError(err) && pause(ctx, time.Second) {
+		err = j.listen(ctx, j.Master)
+	}
+	// Master may be on a network other than that for messages. It may also be a
+	// Service, or a name that only this host takes for loopback.
+	if j.Network == "" || isDNSError(err) {
+		return err
+	}
+	if err == nil {
+		if addrOf(j.masters[0]).IsLoopback() && addrOf(j.masters[0]) != j.Addr {
+			_ = j.listen(ctx, own) // ranks on this host do not need it
 		}
+		return nil
 	}
-	return nil
+	if !errors.Is(err, syscall.EADDRINUSE) {
+		err = j.listen(ctx, own)
+	}
+	return err
 }
 
-func (j *joining) listen(ctx context.Context, address string) (err error) {
+func isDNSError(err error) bool {
+	_, ok := errors.AsType[*net.DNSError](err)
+	return ok
+}
+
+func addrOf(listener net.Listener) netip.Addr {
+	return listener.Addr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+}
+
+func (j *joining) listen(ctx context.Context, address string) error {
 	lc := net.ListenConfig{KeepAliveConfig: j.keepAlive()}
-	if j.listener, err = lc.Listen(ctx, "tcp", address); err != nil {
+	listener, err := lc.Listen(ctx, "tcp", address)
+	if err != nil {
 		return fmt.Errorf("%w; rank 0 needs a free MASTER_PORT, and MASTER_ADDR or VERBLINE_GROUP_ADDR must be an address of its host", err)
 	}
-	j.Addr = j.listener.Addr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	if j.masters = append(j.masters, listener); !j.Addr.IsValid() {
+		j.Addr = addrOf(listener)
+	}
 	return nil
 }
 

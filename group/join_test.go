@@ -50,7 +50,7 @@ func TestEnvironment(t *testing.T) {
 		whole + "MASTER_PORT=65536":           "the master",
 		whole + "MASTER_ADDR=":                "the master",
 		whole + "MASTER_ADDR=0.0.0.0":         "the master",
-		whole + "VERBLINE_GROUP_ADDR=eth0":    `VERBLINE_GROUP_ADDR is "eth0"`,
+		whole + "VERBLINE_GROUP_ADDR=none7":   `(VERBLINE_GROUP_ADDR) is "none7"`,
 		whole + "VERBLINE_GROUP_ADDR=0.0.0.0": "(VERBLINE_GROUP_ADDR) is 0.0.0.0",
 	} {
 		c, err := Config{}.complete(env(strings.Fields(variables)...))
@@ -201,7 +201,7 @@ func TestListenersAreFewAndGuarded(t *testing.T) {
 		t.Error("rank 0 still listens on the master port")
 	}
 	for rank, g := range gs {
-		addr := gs[1-rank].remotes.ranks[rank].addr
+		addr := gs[1-rank].remotes.ranks[rank].addrs.own
 		if !addr.Addr().IsLoopback() {
 			t.Errorf("rank %d listens on %v", rank, addr)
 		}

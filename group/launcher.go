@@ -82,7 +82,7 @@ func (j *joining) announce(ctx context.Context, nodes []int) (err error) {
 	if err := j.listen(ctx, netip.AddrPortFrom(addr, 0).String()); err != nil {
 		return err
 	}
-	return j.launcher.Put(ctx, masterKey, j.listener.Addr().String()+","+rand.Text())
+	return j.launcher.Put(ctx, masterKey, j.masters[0].Addr().String()+","+rand.Text())
 }
 
 // hostAddr picks the address by which other hosts most likely know this one.

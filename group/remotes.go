@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -25,6 +24,7 @@ type remotes struct {
 	group       *Group
 	credentials credentials
 	dialer      verbline.Dialer
+	fabric      *fabric
 	ranks       []*remote // nil for this rank and those in the mesh
 
 	life    context.Context
@@ -39,7 +39,7 @@ type remotes struct {
 
 type remote struct {
 	rank  int
-	addr  netip.AddrPort
+	addrs addresses
 	route atomic.Pointer[route]
 
 	life context.Context // ends, with the cause, when the rank is lost
@@ -58,17 +58,19 @@ type route struct {
 	err     error
 }
 
-func newRemotes(g *Group, b credentials, dialer verbline.Dialer, addrs []netip.AddrPort, listener net.Listener) *remotes {
-	rs := &remotes{group: g, credentials: b, dialer: dialer, ranks: make([]*remote, g.size)}
+func newRemotes(g *Group, b credentials, dialer verbline.Dialer, fabric *fabric, addrs []addresses, listeners []net.Listener) *remotes {
+	rs := &remotes{group: g, credentials: b, dialer: dialer, fabric: fabric, ranks: make([]*remote, g.size)}
 	rs.life, rs.stop = context.WithCancel(context.Background())
-	for rank, addr := range addrs {
+	for rank := range addrs {
 		if rank != g.rank && g.peers[rank] < 0 {
-			r := &remote{rank: rank, addr: addr}
+			r := &remote{rank: rank, addrs: addrs[rank]}
 			r.life, r.lose = context.WithCancelCause(rs.life)
 			rs.ranks[rank] = r
 		}
 	}
-	serve(rs.life, listener, &rs.workers, 2*g.size+64, rs.receive)
+	for _, listener := range listeners {
+		serve(rs.life, listener, &rs.workers, 2*g.size+64, rs.receive)
+	}
 	return rs
 }
 
@@ -153,11 +155,20 @@ func (rs *remotes) run(r *remote, rt *route) {
 
 func (rs *remotes) dial(r *remote, rt *route) error {
 	began := time.Now()
-	conn, err := rs.dialer.DialContext(r.life, "tcp", r.addr.String())
+	if conn := rs.fabric.dial(r.life, r.addrs.fabric); conn != nil && rs.open(r, rt, conn) == nil {
+		rs.dialled(r, began, nil)
+		return nil
+	}
+	conn, err := rs.dialer.DialContext(r.life, "tcp", r.addrs.own.String())
 	rs.dialled(r, began, err)
 	if err != nil {
 		return err
 	}
+	return rs.open(r, rt, conn)
+}
+
+// open greets r on conn, and makes the route's channel of it.
+func (rs *remotes) open(r *remote, rt *route, conn net.Conn) (err error) {
 	rt.path = verbline.PathOf(conn)
 	// The rank may be stopped for any length of time, so there is no timeout.
 	stop := context.AfterFunc(r.life, func() { conn.Close() })
@@ -165,7 +176,7 @@ func (rs *remotes) dial(r *remote, rt *route) error {
 	stop()
 	if err != nil {
 		conn.Close()
-		return fmt.Errorf("greeting %v: %w", r.addr, err)
+		return fmt.Errorf("greeting %v: %w", conn.RemoteAddr(), err)
 	}
 	rt.channel, err = rs.dialer.Node.NewChannel(r.life, conn, verbline.ChannelConfig{})
 	return err

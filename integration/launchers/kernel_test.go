@@ -18,6 +18,19 @@ import (
 // Ranks alternate between the guests, so their numbers say nothing of who
 // shares a host.
 func TestKernelTwoRanksOnEachGuest(t *testing.T) {
+	here := guest.Local(t)
+	// As under srun, every rank has the same settings, and the master's address has no RDMA device.
+	management := "MASTER_ADDR=" + here.PlainAddr.String()
+	for name, settings := range map[string][]string{
+		"master on the fabric": {"MASTER_ADDR=" + here.Addr.String(), "VERBLINE_PATHS=shm,rdma"},
+		"defaults":             {management, "VERBLINE_IWARP=1"},
+		"interface":            {management, "VERBLINE_PATHS=shm,rdma", "VERBLINE_GROUP_ADDR=" + guest.Interface},
+	} {
+		t.Run(name, func(t *testing.T) { twoRanksOnEachGuest(t, settings) })
+	}
+}
+
+func twoRanksOnEachGuest(t *testing.T, settings []string) {
 	role := guest.Role(t, "rank", func() {
 		ctx, cancel := context.WithTimeout(t.Context(), guest.Patience)
 		defer cancel()
@@ -28,8 +41,7 @@ func TestKernelTwoRanksOnEachGuest(t *testing.T) {
 	hosts := []*guest.Host{guest.Local(t), guest.Peer(t)}
 	var ranks []*guest.Process
 	for rank := range 4 {
-		ranks = append(ranks, hosts[rank%2].Start(t, role.Env(fmt.Sprint("RANK=", rank), "WORLD_SIZE=4",
-			"MASTER_ADDR="+hosts[0].Addr.String(), "MASTER_PORT=29500", "VERBLINE_PATHS=shm,rdma")))
+		ranks = append(ranks, hosts[rank%2].Start(t, role.Env(fmt.Sprint("RANK=", rank), "WORLD_SIZE=4", "MASTER_PORT=29500").Env(settings...)))
 	}
 	plan, err := mesh.NewPlan(2, 4<<10, 64<<10)
 	if err != nil {
