@@ -119,7 +119,8 @@ func (c *conn) PutPrefixed(prefix uint64, p []byte) bool {
 	return c.put(head[:], p)
 }
 
-// put copies a small write straight into a frame, if that can leave at once.
+// put sends a small write under one hold of the lock. If it can leave at once, it
+// goes straight into a frame. Otherwise it joins the bytes that wait in the ring.
 func (c *conn) put(head, p []byte) bool {
 	n := len(head) + len(p)
 	if n > maxPayload {
@@ -128,11 +129,20 @@ func (c *conn) put(head, p []byte) bool {
 	c.Lock()
 	defer c.Unlock()
 	tx := &c.tx
-	if tx.ending || c.rx.closed || tx.unsent() || n > c.queue.payloadLimit() || len(c.ringRoom()) < n ||
-		!c.credits.allowData() || !c.queue.allowsFrame(1) {
+	direct := !tx.unsent() && c.credits.allowData() && c.queue.allowsFrame(1)
+	if c.queue.block == nil && (n > smallPayload || !direct) {
+		return false // Reserve borrows one
+	}
+	room := c.ringRoom()
+	if tx.ending || c.rx.closed || len(room) < n {
 		return false
 	}
 	tx.commit(n, false)
+	if !direct {
+		copy(room[copy(room, head):], p)
+		c.flush()
+		return true
+	}
 	tx.next(n)
 	tx.post(n, false)
 	c.queueFrame(header{kind: frameData, length: uint32(n)}, head, p)
