@@ -57,9 +57,9 @@ linters:
             - &pool github.com/verbline/verbline/internal/pool
             - &verbs github.com/verbline/verbline/internal/verbs$
             - &verbs-softroce-wire github.com/verbline/verbline/internal/verbs/softroce/wire
-        # Shared memory. The rings and the mesh share no code.
+        # The links other than RDMA, and the mesh. They share no code.
         shm:
-          files: ["**/internal/shm/**", "**/internal/mesh/**", "!$test"]
+          files: ["**/internal/shm/**", "**/internal/mesh/**", "**/internal/socklink/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd

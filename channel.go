@@ -75,6 +75,8 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		EagerLimit:     n.onePiece,
 		MaxFragSize:    settings.MaxFragSize,
 		Linger:         settings.Linger,
+		LingerIsSet:    n.lingerIsSet,
+		Background:     n.background,
 		RequireDirect:  cfg.RequireDirect,
 		Regions:        &n.regions,
 	}

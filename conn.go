@@ -1,6 +1,7 @@
 package verbline
 
 import (
+	"cmp"
 	"net"
 	"runtime"
 	"time"
@@ -11,30 +12,34 @@ import (
 
 // A Conn is a connection over shared memory or RDMA. It keeps the whole
 // contract of [net.Conn], and fails with the errnos that TCP would: a peer that
-// ends without closing gives ECONNRESET after the data that it delivered. A Conn
-// that becomes unreachable is closed.
+// ends without closing gives ECONNRESET after the data that it delivered. It has
+// the optional methods of [net.TCPConn] too. A Conn that becomes unreachable is closed.
 type Conn struct {
 	stream  *stream.Conn
-	path    Path
 	cleanup runtime.Cleanup
 }
 
 // newConn wraps a link. The caller has begun on the Node.
-func (n *Node) newConn(l link.Link, path Path, network string, local, remote net.Addr) *Conn {
-	s := stream.New(l, stream.Config{Network: network, Local: local, Remote: remote, Linger: n.config.Linger})
-	s.AfterClose(func() { n.forget(s) })
+func (n *Node) newConn(l link.Link, path Path, config stream.Config) *Conn {
+	config.Linger, config.LingerIsSet, config.Background = n.config.Linger, n.lingerIsSet, n.background
+	s := stream.New(l, config)
 	n.mu.Lock()
 	n.conns[s] = path
 	n.mu.Unlock()
-	pathByLocalAddr.Store(local, path)
-	c := &Conn{stream: s, path: path}
+	connByAddr.Store(config.Local, s)
+	connByAddr.Store(config.Remote, s)
+	s.AfterClose(func() {
+		connByAddr.Delete(config.Local)
+		connByAddr.Delete(config.Remote)
+		n.forget(s)
+	})
+	c := &Conn{stream: s}
 	c.cleanup = runtime.AddCleanup(c, func(s *stream.Conn) { go s.Close() }, s)
 	return c
 }
 
 // forget moves a closed connection's bytes to the Node's totals.
 func (n *Node) forget(s *stream.Conn) {
-	pathByLocalAddr.Delete(s.LocalAddr())
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	closed := &n.counts.closed[n.conns[s]]
@@ -52,8 +57,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Write implements [net.Conn]. It takes only what the peer has room for, and
-// concurrent writes are not mixed.
+// Write implements [net.Conn]. It blocks only when the buffer is full, and
+// concurrent writes are not mixed. As on TCP, the first writes to a peer that
+// has closed succeed, and later ones fail with EPIPE.
 func (c *Conn) Write(p []byte) (int, error) {
 	n, err := c.stream.Write(p)
 	runtime.KeepAlive(c)
@@ -67,9 +73,14 @@ func (c *Conn) CloseWrite() error {
 	return c.stream.CloseWrite()
 }
 
-// Close implements [net.Conn]. What Write accepted arrives even if the process
-// then exits. On rdma, Close waits up to [Config.Linger] for the peer's
-// acknowledgement, and returns an error if it does not come.
+// Close implements [net.Conn]. It waits until the written bytes have reached the
+// peer's memory, so they arrive even if the process then exits. On shared memory
+// that is at once. On rdma, [Config.Linger] bounds the time without progress.
+//
+// For a peer whose device does not answer, Close waits at most 50 ms if every
+// byte has been delivered, or if it interrupts a blocked call or follows a Write
+// that timed out. When Close stops waiting with bytes undelivered, it returns an
+// error, and delivery goes on in the background for up to two minutes.
 func (c *Conn) Close() error {
 	c.cleanup.Stop()
 	defer runtime.KeepAlive(c)
@@ -78,7 +89,9 @@ func (c *Conn) Close() error {
 
 // Device returns the name of what carries the connection: "shm", or an RDMA
 // device such as "mlx5_0". The software device is "soft0".
-func (c *Conn) Device() string { return c.stream.Info().Device }
+func (c *Conn) Device() string {
+	return cmp.Or(c.stream.Info().Device, pathOfStream(c.stream).String())
+}
 
 // LocalAddr implements [net.Conn]. It is a *net.TCPAddr on a "tcp" network and a
 // *net.UnixAddr on "unix", whatever the path.

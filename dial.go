@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -62,7 +64,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	defer cancel()
 	defer context.AfterFunc(s.node.draining, cancel)()
 
-	conn, err := d.dialInOrder(ctx, s, network, address)
+	made, err := d.dialInOrder(ctx, s, network, address)
 	if err != nil {
 		s.node.counts.failedDials.Add(1)
 		if s.node.draining.Err() != nil {
@@ -70,12 +72,32 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		}
 		return nil, err
 	}
-	s.node.counts.dials[PathOf(conn)].Add(1)
-	return conn, nil
+	s.node.counts.dials[made.path].Add(1)
+	if made.socket != nil {
+		return made.socket, nil
+	}
+	config := stream.Config{Network: network, Local: made.local, Remote: made.remote, Redial: d.redial(s, network, made.remote)}
+	return s.node.newConn(made.link, made.path, config), nil
+}
+
+// dialed is the result of a dial: a link on a fast path, or package net's connection.
+type dialed struct {
+	path          Path
+	link          link.Link
+	socket        net.Conn
+	local, remote net.Addr
+}
+
+// plainDial wraps the result of package net's dial.
+func (s scope) plainDial(socket net.Conn, err error) (*dialed, error) {
+	if err != nil {
+		return nil, err
+	}
+	return &dialed{path: s.plain, socket: socket, local: socket.LocalAddr(), remote: socket.RemoteAddr()}, nil
 }
 
 // dialInOrder tries the paths up to package net's, and then any that follow it.
-func (d *Dialer) dialInOrder(ctx context.Context, s scope, network, address string) (net.Conn, error) {
+func (d *Dialer) dialInOrder(ctx context.Context, s scope, network, address string) (*dialed, error) {
 	plain := slices.IndexFunc(s.paths, Path.plain)
 	if plain < 0 {
 		return d.attempt(ctx, s, s.paths, false, network, address)

@@ -40,7 +40,7 @@ type attempt struct {
 	running sync.WaitGroup // Add is under mu
 	mu      sync.Mutex
 	over    bool
-	conn    *Conn
+	won     *dialed
 	passed  []passage
 }
 
@@ -50,36 +50,36 @@ type passage struct {
 	why     pathErrors
 }
 
-func (d *Dialer) attempt(ctx context.Context, s scope, fast []Path, orPlain bool, network, address string) (net.Conn, error) {
+func (d *Dialer) attempt(ctx context.Context, s scope, fast []Path, orPlain bool, network, address string) (*dialed, error) {
 	var nd net.Dialer
 	if d.Net != nil {
 		nd = *d.Net
 	}
 	if len(fast) == 0 {
-		return nd.DialContext(ctx, network, address)
+		return s.plainDial(nd.DialContext(ctx, network, address))
 	}
 	a := &attempt{scope: s, dialer: d, fast: fast, orPlain: orPlain, network: network}
 	ctx, a.stop = context.WithCancel(ctx)
 	nd.ControlContext = a.control
-	conn, err := nd.DialContext(ctx, network, address)
+	conn, err := s.plainDial(nd.DialContext(traceFastPaths(ctx), network, address))
 
 	a.mu.Lock()
 	a.over = true
 	a.mu.Unlock()
 	a.stop()
 	a.running.Wait() // for the other address family
-	if a.conn != nil {
+	if a.won != nil {
 		if conn != nil {
-			_ = conn.Close()
+			_ = conn.socket.Close()
 		}
-		conn, err = a.conn, nil
+		conn, err = a.won, nil
 	}
 	if len(a.passed) > 0 {
 		// The last address is the one that connected, or that was given up last.
 		last := a.passed[len(a.passed)-1]
-		if conn != nil && a.conn == nil {
+		if conn != nil && a.won == nil {
 			for _, p := range a.passed {
-				if p.address == conn.RemoteAddr().String() {
+				if p.address == conn.remote.String() {
 					last = p
 				}
 			}
@@ -94,7 +94,7 @@ func (a *attempt) control(ctx context.Context, network, address string, socket s
 	a.mu.Lock()
 	if a.over {
 		a.mu.Unlock()
-		return errConnected
+		return context.Canceled
 	}
 	a.running.Add(1)
 	defer a.running.Done()
@@ -109,7 +109,7 @@ func (a *attempt) control(ctx context.Context, network, address string, socket s
 			barred = errBoundToDevice
 		}
 	}
-	var conn *Conn
+	var conn *dialed
 	var why pathErrors
 	for i, path := range a.fast {
 		err := barred
@@ -134,19 +134,21 @@ func userControl(ctx context.Context, nd *net.Dialer, network, address string, s
 }
 
 // settle records the outcome for one address. The first connection wins.
-func (a *attempt) settle(p passage, conn *Conn) error {
+func (a *attempt) settle(p passage, conn *dialed) error {
 	a.mu.Lock()
 	late := a.over
 	if !late {
 		a.passed = append(a.passed, p)
-		a.conn, a.over = conn, conn != nil
+		a.won, a.over = conn, conn != nil
 	}
 	a.mu.Unlock()
 	switch {
 	case late && conn != nil:
-		_ = conn.Close()
-		return errConnected
-	case late || conn != nil:
+		link.Discard(conn.link)
+		return context.Canceled
+	case late:
+		return context.Canceled
+	case conn != nil:
 		a.stop()
 		return errConnected
 	case a.orPlain:
@@ -155,7 +157,7 @@ func (a *attempt) settle(p passage, conn *Conn) error {
 	return p.why
 }
 
-func (a *attempt) dial(ctx context.Context, path Path, network, address string, more bool) (*Conn, error) {
+func (a *attempt) dial(ctx context.Context, path Path, network, address string, more bool) (*dialed, error) {
 	var wait time.Duration
 	if more {
 		wait = patience
@@ -188,7 +190,7 @@ func (a *attempt) dial(ctx context.Context, path Path, network, address string, 
 	if err != nil {
 		return nil, err
 	}
-	return a.node.newConn(l, path, a.network, net.TCPAddrFromAddrPort(addrs.Local), net.TCPAddrFromAddrPort(to)), nil
+	return &dialed{link: l, path: path, local: net.TCPAddrFromAddrPort(addrs.Local), remote: net.TCPAddrFromAddrPort(to)}, nil
 }
 
 func (a *attempt) dialFabric(ctx context.Context, from, to netip.AddrPort, wait time.Duration) (link.Link, link.Addrs, error) {
@@ -204,7 +206,7 @@ func (a *attempt) dialFabric(ctx context.Context, from, to netip.AddrPort, wait 
 	return a.node.fabric.engine.Dial(ctx, native.Protocol{}, from, to, a.tenant, wait)
 }
 
-func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, address string, wait time.Duration) (*Conn, error) {
+func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, address string, wait time.Duration) (*dialed, error) {
 	if path != PathSHM {
 		return nil, errNoUnixFabric
 	}
@@ -215,7 +217,7 @@ func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, addre
 	if err != nil {
 		return nil, err
 	}
-	return a.node.newConn(l, path, a.network, unnamedSocket(), &net.UnixAddr{Net: "unix", Name: address}), nil
+	return &dialed{link: l, path: path, local: unnamedSocket(), remote: &net.UnixAddr{Net: "unix", Name: address}}, nil
 }
 
 // unnamedSocket is how package net shows a Unix dialer on Linux.

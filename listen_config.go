@@ -132,7 +132,11 @@ func (l *listener) listenBesideClosed(plain *net.UnixListener) error {
 		return l.opError("listen", why)
 	}
 	if name[0] != '@' {
-		l.afterClose = func() { _ = os.Remove(name) }
+		l.afterClose = func() {
+			if !l.keepFile.Load() {
+				_ = os.Remove(name)
+			}
+		}
 	}
 	return nil
 }

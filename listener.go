@@ -2,11 +2,15 @@ package verbline
 
 import (
 	"net"
+	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 // A Listener accepts connections on several paths. One that becomes unreachable
@@ -54,6 +58,8 @@ type listener struct {
 	socket     *socketListener // nil where package net is not allowed
 	fast       [len(pathNames)]fastListener
 	afterClose func() // may be nil
+	deadline   acceptDeadline
+	keepFile   atomic.Bool // by SetUnlinkOnClose
 
 	closed    chan struct{}
 	closeOnce sync.Once
@@ -93,23 +99,28 @@ type arrival struct {
 	path Path
 }
 
-// nextArrival waits for a fast path, and reports false once the listener is closed.
-func (l *listener) nextArrival() (a arrival, ok bool) {
+// nextArrival waits for a fast path, and reports false once the listener is closed
+// or expired is.
+func (l *listener) nextArrival(expired <-chan struct{}) (a arrival, ok bool) {
 	select {
 	case a.Accepted = <-l.fast[PathSHM].accepted():
 		a.path = PathSHM
 	case a.Accepted = <-l.fast[PathRDMA].accepted():
 		a.path = PathRDMA
 	case <-l.closed:
+	case <-expired:
 	}
 	return a, a.Link != nil
 }
 
 func (l *listener) accept() (net.Conn, error) {
 	for !l.isClosed() {
+		if l.deadline.passed() {
+			return nil, l.opError("accept", os.ErrDeadlineExceeded)
+		}
 		var a arrival
 		if l.socket == nil {
-			a, _ = l.nextArrival()
+			a, _ = l.nextArrival(l.deadline.done())
 		} else if conn, fast, err := l.socket.accept(); err != nil {
 			return nil, err
 		} else if a = fast; conn != nil {
@@ -134,10 +145,11 @@ func (l *listener) surface(a arrival) *Conn {
 	}
 	defer l.node.starting.Done()
 	l.node.counts.accepts[a.path].Add(1)
+	config := stream.Config{Network: l.network, Local: net.TCPAddrFromAddrPort(a.Addrs.Local), Remote: net.TCPAddrFromAddrPort(a.Addrs.Remote)}
 	if l.plain == PathUnix {
-		return l.node.newConn(a.Link, a.path, l.network, &net.UnixAddr{Net: "unix", Name: l.addr.String()}, unnamedSocket())
+		config.Local, config.Remote = &net.UnixAddr{Net: "unix", Name: l.addr.String()}, unnamedSocket()
 	}
-	return l.node.newConn(a.Link, a.path, l.network, net.TCPAddrFromAddrPort(a.Addrs.Local), net.TCPAddrFromAddrPort(a.Addrs.Remote))
+	return l.node.newConn(a.Link, a.path, config)
 }
 
 func (l *listener) isClosed() bool {
@@ -181,11 +193,13 @@ func (l *listener) close() error {
 	err := l.opError("close", net.ErrClosed)
 	l.closeOnce.Do(func() {
 		close(l.closed)
-		// The fast names go first: once the port is free, a successor must find them free too.
-		l.closeFast()
+		// The socket goes first, or the dialers that the fast paths turn away would
+		// dial again into its backlog, and be lost with it.
 		if err = nil; l.socket != nil {
 			err = l.socket.close()
 		}
+		l.closeFast()
+		l.deadline.set(time.Time{}, nil)
 		if l.afterClose != nil {
 			l.afterClose()
 		}

@@ -16,6 +16,7 @@ type socket interface {
 	net.Listener
 	syscall.Conn
 	SetDeadline(time.Time) error
+	File() (*os.File, error)
 }
 
 // A socketListener waits in package net's Accept, which the fast paths interrupt
@@ -40,27 +41,33 @@ func newSocketListener(plain socket, owner *listener) *socketListener {
 
 func (s *socketListener) forward() {
 	for {
-		a, ok := s.owner.nextArrival()
+		a, ok := s.owner.nextArrival(nil)
 		if !ok {
 			return
 		}
 		select {
 		case s.ready <- a:
 			// Send, then interrupt: accept lifts the deadline, then looks.
-			_ = s.plain.SetDeadline(time.Unix(1, 0))
+			s.interrupt()
 		case <-s.owner.closed:
 			link.Discard(a.Link)
 		}
 	}
 }
 
-// accept returns package net's connection or error, or else a fast link. It
-// waits out a lack of descriptors or memory.
+// interrupt makes the accept in progress look again.
+func (s *socketListener) interrupt() { _ = s.plain.SetDeadline(time.Unix(1, 0)) }
+
+// accept returns package net's connection or error, or else a fast link, or
+// nothing once the deadline has passed. It waits out a lack of descriptors or memory.
 func (s *socketListener) accept() (net.Conn, arrival, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for pause := 5 * time.Millisecond; ; {
 		_ = s.plain.SetDeadline(time.Time{})
+		if s.owner.deadline.passed() {
+			return nil, arrival{}, nil
+		}
 		if len(s.ready) > 0 {
 			if s.lastFast = !s.lastFast || !hasBacklog(s.plain); s.lastFast {
 				return nil, <-s.ready, nil
@@ -84,6 +91,7 @@ func (s *socketListener) accept() (net.Conn, arrival, error) {
 			return nil, a, nil
 		case <-time.After(pause):
 			pause = min(2*pause, time.Second)
+		case <-s.owner.deadline.done():
 		case <-s.owner.closed:
 			return nil, arrival{}, s.owner.opError("accept", net.ErrClosed)
 		}

@@ -22,14 +22,16 @@ import (
 // watcher and a quota group. It opens each of them on first use. Most programs
 // need only the [Default] one. Its methods are safe for concurrent use.
 type Node struct {
-	config   Config
-	onePiece int // the largest message that a Channel does not cut up
-	shm      *shm.Transport
-	fabric   fabric
-	remotes  link.RemoteAddrs // of the connections that it has accepted
-	regions  region.Registry
-	events   hub
-	counts   counts
+	config      Config
+	onePiece    int  // the largest message that a Channel does not cut up
+	lingerIsSet bool // by the user
+	background  *stream.Background
+	shm         *shm.Transport
+	fabric      fabric
+	remotes     link.RemoteAddrs // of the connections that it has accepted
+	regions     region.Registry
+	events      hub
+	counts      counts
 
 	// draining ends when the Node stops taking new connections.
 	draining context.Context
@@ -67,7 +69,8 @@ func Open(config Config) (*Node, error) {
 }
 
 func open(config Config) (*Node, error) {
-	eagerLimitSet := config.EagerLimit != 0 || strings.TrimSpace(os.Getenv("VERBLINE_EAGER_LIMIT")) != ""
+	eagerLimitSet := config.EagerLimit != 0 || variableIsSet("VERBLINE_EAGER_LIMIT")
+	lingerIsSet := config.Linger != 0 || variableIsSet("VERBLINE_LINGER")
 	config, err := config.resolve()
 	if err != nil {
 		return nil, err
@@ -80,11 +83,12 @@ func open(config Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{
-		config:    config,
-		listeners: map[*listener]struct{}{},
-		conns:     map[*stream.Conn]Path{},
-		channels:  closers{},
-		mapped:    closers{},
+		config:      config,
+		lingerIsSet: lingerIsSet,
+		listeners:   map[*listener]struct{}{},
+		conns:       map[*stream.Conn]Path{},
+		channels:    closers{},
+		mapped:      closers{},
 	}
 	n.left.L = &n.mu
 	if n.onePiece = config.MaxFragSize; eagerLimitSet {
@@ -93,12 +97,17 @@ func open(config Config) (*Node, error) {
 	if err := n.fabric.open(config, &n.remotes, n.events.reporter(PathRDMA)); err != nil {
 		return nil, err
 	}
+	n.background = stream.NewBackground(func(s *stream.Conn, err error) {
+		n.events.publish(Event{Kind: EventConnFailed, Path: pathOfStream(s), Device: s.Info().Device, Addr: fmt.Sprint(s.RemoteAddr()), Err: err})
+	})
 	readCPUQuota()
 	n.draining, n.drain = context.WithCancel(context.Background())
 	n.shm = shm.New(shm.Config{Users: users, Report: n.events.reporter(PathSHM)})
 	n.events.logTo(config.Logger)
 	return n, nil
 }
+
+func variableIsSet(name string) bool { return strings.TrimSpace(os.Getenv(name)) != "" }
 
 func (c *Config) setUpQuota() error {
 	source := "Config.Limits"

@@ -7,6 +7,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/verbline/verbline/internal/shm"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 // A Path is a way in which a connection carries its bytes.
@@ -86,13 +89,31 @@ func plainPath(network string) (Path, error) {
 	return 0, net.UnknownNetworkError(network)
 }
 
-// pathByLocalAddr maps the very net.Addr that each open Conn returns from
-// LocalAddr to its Path. That pointer passes through wrappers that hide all else.
-var pathByLocalAddr sync.Map
+// connByAddr maps the very net.Addr that each open Conn returns from LocalAddr or
+// RemoteAddr to its stream. Those pointers pass through wrappers that hide all else.
+var connByAddr sync.Map
+
+// pathOfStream returns the path of a connection's present link.
+func pathOfStream(s *stream.Conn) Path {
+	switch s.Info().Device {
+	case shm.Device:
+		return PathSHM
+	case "": // it has dialled again, and package net answered
+		return plainPathOf(s.LocalAddr())
+	}
+	return PathRDMA
+}
+
+func plainPathOf(addr net.Addr) Path {
+	if addr != nil && addr.Network() == "unix" {
+		return PathUnix
+	}
+	return PathTCP
+}
 
 // PathOf returns the path that carries c. It sees through TLS and other
 // wrappers: always if they have a NetConn method, and otherwise while the
-// connection is open and they pass its LocalAddr on.
+// connection is open and they pass one of its addresses on.
 func PathOf(c net.Conn) Path {
 	for range 16 {
 		wrapper, ok := c.(interface{ NetConn() net.Conn })
@@ -102,17 +123,15 @@ func PathOf(c net.Conn) Path {
 		c = wrapper.NetConn()
 	}
 	if conn, ok := c.(*Conn); ok {
-		return conn.path
+		return pathOfStream(conn.stream)
 	}
-	plain := PathTCP
-	switch addr := c.LocalAddr().(type) {
-	case *net.UnixAddr, *net.TCPAddr:
-		if path, ok := pathByLocalAddr.Load(addr); ok {
-			return path.(Path)
-		}
-		if addr.Network() == "unix" {
-			plain = PathUnix
+	for _, addr := range []net.Addr{c.LocalAddr(), c.RemoteAddr()} {
+		switch addr.(type) {
+		case *net.UnixAddr, *net.TCPAddr: // other types may not be comparable
+			if s, ok := connByAddr.Load(addr); ok {
+				return pathOfStream(s.(*stream.Conn))
+			}
 		}
 	}
-	return plain
+	return plainPathOf(c.LocalAddr())
 }

@@ -1,6 +1,7 @@
 package verbline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -68,17 +69,20 @@ func (n *Node) stopConnecting() {
 }
 
 // Shutdown closes the Node's listeners, refuses new dials, waits until their
-// owners have closed its Channels and its shm and rdma connections, and then
-// closes it. If ctx ends first, it closes the Node all the same and returns
-// ctx's error.
+// owners have closed its Channels and its shm and rdma connections and those
+// have delivered their bytes, and then closes it. If ctx ends first, it closes the Node all the same and returns
+// ctx's error, joined with that of Close.
 func (n *Node) Shutdown(ctx context.Context) error {
 	n.stopConnecting()
 	stop := context.AfterFunc(ctx, func() { _ = n.Close() })
 	n.awaitIdle()
+	n.background.Wait()
 	interrupted := !stop()
 	err := n.Close()
-	if interrupted {
+	if interrupted && err == nil {
 		return ctx.Err()
+	} else if interrupted {
+		return errors.Join(ctx.Err(), err)
 	}
 	return err
 }
@@ -93,8 +97,9 @@ func (n *Node) awaitIdle() {
 
 // Close closes the Node's listeners, its shm and rdma connections, its
 // Channels, Regions and Feeds, and waits for its goroutines. Connections of
-// package net stay open: the Node keeps no record of them. The error is that of
-// any connection whose data may not have arrived.
+// package net stay open: the Node keeps no record of them. Delivery that has gone on
+// in the background is abandoned. The error is that of any connection whose data
+// may not have arrived.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
 		n.stopConnecting()
@@ -107,6 +112,7 @@ func (n *Node) Close() error {
 		n.mu.Unlock()
 		n.closeErr = closeAll(open)
 		n.awaitIdle() // for those that their owners are closing
+		n.closeErr = cmp.Or(n.background.Close(), n.closeErr)
 		// Regions go last: an access to a revoked key would break a connection that still lingers.
 		n.closeErr = errors.Join(n.closeErr, closeAll(regions))
 		n.shm.Close()

@@ -16,6 +16,8 @@ type Config struct {
 	EagerLimit     int           // the largest message that Send does not cut up
 	MaxFragSize    int           // the size of the pieces
 	Linger         time.Duration // how long Close waits for the peer in framed mode
+	LingerIsSet    bool
+	Background     *stream.Background
 	RequireDirect  bool
 	// Bare is the stream that conn is, if nothing wraps it.
 	Bare    *stream.Conn
@@ -43,17 +45,20 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 		c.mux = newMux(agreed.side, agreed.fabric, &cfg)
 	} else {
 		c.mux = newMux(plainCarrier{conn}, nil, &cfg)
-		c.mux.framed = newFramedLink(c.mux)
-		messages = stream.New(c.mux.framed, describe(conn, cfg.Linger))
+		c.mux.framed = newFramedLink(c.mux, conn)
+		messages = stream.New(c.mux.framed, describe(conn, &cfg))
 	}
 	c.init(messages, agreed.maxSize, &cfg)
 	c.mux.start()
-	messages.AfterClose(c.mux.close)
+	messages.AfterLinks(c.mux.close)
 	return c, nil
 }
 
-func describe(conn net.Conn, linger time.Duration) stream.Config {
-	config := stream.Config{Local: conn.LocalAddr(), Remote: conn.RemoteAddr(), Linger: linger}
+func describe(conn net.Conn, cfg *Config) stream.Config {
+	config := stream.Config{
+		Local: conn.LocalAddr(), Remote: conn.RemoteAddr(),
+		Linger: cfg.Linger, LingerIsSet: cfg.LingerIsSet, Background: cfg.Background,
+	}
 	if config.Local != nil {
 		config.Network = config.Local.Network()
 	}

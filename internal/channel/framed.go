@@ -21,9 +21,10 @@ const streamWindow = 1 << 20
 type framedLink struct {
 	link.NoShortcuts
 
-	mux  *mux
-	news [2]wait.Signal // ends a Wait
-	loan []byte         // under the send lock: the frame that Reserve began
+	queued func() int // bytes that the connection has yet to deliver
+	mux    *mux
+	news   [2]wait.Signal // ends a Wait
+	loan   []byte         // under the send lock: the frame that Reserve began
 
 	mu       sync.Mutex
 	in, out  queue // out holds whole frames
@@ -35,9 +36,10 @@ type framedLink struct {
 	sendErr  error
 }
 
-func newFramedLink(m *mux) *framedLink {
+func newFramedLink(m *mux, conn net.Conn) *framedLink {
 	return &framedLink{
-		mux: m, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
+		queued: func() int { return sendQueue(conn) },
+		mux:    m, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
 	}
 }
 
@@ -117,7 +119,9 @@ func (l *framedLink) Delivery() link.Delivery {
 	defer l.mu.Unlock()
 	switch {
 	case l.recvErr == nil:
-		return link.Delivery{Pending: streamWindow - l.credit}
+		// Only the peer's confirmation proves delivery, since something may relay the
+		// connection. Until then every queue on the way counts, so that progress shows.
+		return link.Delivery{Pending: frameHeaderSize + streamWindow - l.credit + l.out.size + l.queued()}
 	case l.out.size > 0 && !errors.Is(l.recvErr, io.EOF):
 		return link.Delivery{Pending: l.out.size, Done: true, Err: fmt.Errorf("the last messages were not delivered: %w", l.sendErr)}
 	}

@@ -147,3 +147,18 @@ func (s *socketCarrier) Close() error {
 	_ = s.CloseWrite()
 	return s.UnixConn.Close()
 }
+
+// sendQueue returns how many bytes the kernel has yet to deliver on a TCP
+// connection, which may be under TLS. For any other connection it returns 0.
+func sendQueue(conn net.Conn) (n int) {
+	if secured, ok := conn.(interface{ NetConn() net.Conn }); ok {
+		conn = secured.NetConn()
+	}
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = sys.WithFD(tcp, func(fd int) (err error) {
+			n, err = unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+			return err
+		})
+	}
+	return n
+}

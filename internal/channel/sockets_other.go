@@ -5,6 +5,7 @@ package channel
 import (
 	"errors"
 	"io"
+	"net"
 
 	"github.com/verbline/verbline/internal/link"
 )
@@ -12,3 +13,5 @@ import (
 func connectSockets(io.ReadWriter, link.FileCarrier, bool) (carrier, error) {
 	return nil, errors.ErrUnsupported
 }
+
+func sendQueue(net.Conn) int { return 0 }

@@ -2,29 +2,50 @@ package stream
 
 import (
 	"cmp"
-	"fmt"
 	"net"
-	"sync/atomic"
-	"syscall"
 	"time"
-
-	"github.com/verbline/verbline/internal/link"
 )
 
 // CloseWrite ends the stream that this end writes. The peer reads what was
 // written and then io.EOF. A Write in progress fails with EPIPE.
 func (c *Conn) CloseWrite() error {
-	s := &c.send
+	if err := c.flushRaw(); err != nil {
+		return c.OpError("close", err)
+	}
+	return c.OpError("close", c.send.shut())
+}
+
+func (s *Sender) shut() error {
 	before := s.interrupt(stateShut)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch state := s.state.Load(); {
 	case state&stateClosed != 0:
-		return c.OpError("close", net.ErrClosed)
-	case before&stateShut != 0, state&stateSuspended != 0: // Replace ends the stream
+		return net.ErrClosed
+	case before&stateShut != 0, state&stateSuspended != 0: // whoever resumes ends the stream
 		return nil
 	}
-	return c.OpError("close", s.link.CloseWrite())
+	return s.link.CloseWrite()
+}
+
+// CloseRead makes Read return io.EOF where it would wait. As with TCP on Linux,
+// the peer notices nothing, and bytes that arrive can still be read.
+func (c *Conn) CloseRead() error {
+	if c.recv.interrupt(stateNoWait)&stateClosed != 0 {
+		return c.OpError("close", net.ErrClosed)
+	}
+	return nil
+}
+
+// SetLinger is net.TCPConn.SetLinger. A negative time restores Config.Linger, and
+// zero makes Close reset the connection.
+func (c *Conn) SetLinger(linger time.Duration) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.linger = &linger; linger < 0 {
+		c.linger = nil
+	}
+	return c.CheckOpen()
 }
 
 // Close implements net.Conn. It interrupts the calls in progress, and then waits
@@ -33,71 +54,48 @@ func (c *Conn) Close() error {
 	if c.closing.Swap(true) {
 		return c.OpError("close", net.ErrClosed)
 	}
+	err := c.drainRaw()
 	for _, h := range c.halves() {
 		h.interrupt(stateClosed)
 		h.deadline.stop()
 	}
+	c.closeRaw()
+	rule := closeRule{linger: c.config.Linger, inFull: c.config.LingerIsSet}
 	for _, h := range c.halves() {
 		h.mu.Lock() // waits for the call in progress to leave the link
 		h.forgetContext()
+		rule.cancellation = rule.cancellation || h.cancelled
 		h.mu.Unlock()
 	}
-	var err error
-	for _, l := range c.links { // which nobody changes from here on
-		err = cmp.Or(err, c.closeLink(l))
-	}
-	c.retiring.Wait()
+	rule.cancellation = rule.cancellation || c.send.timedOut.Load() == c.send.Position()+1
 	c.mu.Lock()
-	c.closed = true
-	c.mu.Unlock()
-	for _, f := range c.afterClose {
-		f()
+	older := c.older
+	if c.linger != nil {
+		rule.linger, rule.inFull, rule.abort = *c.linger, true, *c.linger == 0
 	}
+	c.mu.Unlock()
+
+	for _, l := range older {
+		err = cmp.Or(err, (&closer{conn: c, rule: rule, link: l}).close())
+	}
+	err = cmp.Or(err, (&closer{conn: c, rule: rule}).close())
+	c.retiring.Wait()
+	c.afterClose.run()
 	return c.OpError("close", err)
 }
 
 // AfterClose has f called at the end of Close, or now if that has passed.
-func (c *Conn) AfterClose(f func()) {
-	c.mu.Lock()
-	closed := c.closed
-	if !closed {
-		c.afterClose = append(c.afterClose, f)
-	}
-	c.mu.Unlock()
-	if closed {
-		f()
+func (c *Conn) AfterClose(f func()) { c.afterClose.add(f) }
+
+// AfterLinks has f called once the connection's last link has been reset. That
+// is during Close, or later if delivery goes on in the background.
+func (c *Conn) AfterLinks(f func()) { c.afterLinks.add(f) }
+
+// discard resets a link that neither half uses any more.
+func (c *Conn) discard(l *heldLink) {
+	l.Reset()
+	l.release()
+	if c.openLinks.Add(-1) == 0 {
+		c.afterLinks.run()
 	}
 }
-
-// closeLink ends a link in order, and reports bytes that it could not deliver.
-func (c *Conn) closeLink(l *heldLink) error {
-	defer l.release()
-	defer l.Reset()
-	l.Close()
-	delivery := l.Delivery()
-	if delivery.Done {
-		return delivery.Err
-	}
-	var expired atomic.Bool
-	timer := time.AfterFunc(c.config.Linger, func() {
-		expired.Store(true)
-		l.Wake(link.Send)
-	})
-	defer timer.Stop()
-	for !delivery.Done && !expired.Load() {
-		l.Wait(link.Send)
-		delivery = l.Delivery()
-	}
-	if delivery.Done || delivery.Pending == 0 {
-		return delivery.Err
-	}
-	return undeliveredError(fmt.Sprintf("the peer did not acknowledge the last %d bytes within %v of Close; check the peer and the network, or raise VERBLINE_LINGER",
-		delivery.Pending, c.config.Linger))
-}
-
-// An undeliveredError says that Close stopped waiting. It is a timeout.
-type undeliveredError string
-
-func (e undeliveredError) Error() string { return string(e) }
-func (e undeliveredError) Unwrap() error { return syscall.ETIMEDOUT }
-func (e undeliveredError) Timeout() bool { return true }

@@ -23,8 +23,14 @@ import (
 type Config struct {
 	Network       string
 	Local, Remote net.Addr
-	// Linger is how long Close waits for the written bytes to be delivered.
-	Linger time.Duration
+	// Linger is how long Close waits for delivery while no byte arrives.
+	// LingerIsSet says that the user chose it, so that it holds for every Close.
+	Linger      time.Duration
+	LingerIsSet bool
+	// Background goes on delivering when Close stops waiting. If it is nil, those bytes are lost.
+	Background *Background
+	// Redial, if set, is used when the listener closes without accepting the link.
+	Redial DialFunc
 }
 
 // A Conn is a reliable byte stream in each direction, over a link that it owns.
@@ -33,23 +39,33 @@ type Conn struct {
 	send   Sender
 	config Config
 
-	closing  atomic.Bool
-	retiring sync.WaitGroup // replaced links that are being closed
+	local  atomic.Pointer[net.Addr] // changed by a redial
+	redial redialer
+	raw    atomic.Pointer[standIn] // made by the first callback of SyscallConn
 
-	mu         sync.Mutex
-	links      []*heldLink // those that have not been closed, oldest first
-	closed     bool
-	afterClose []func()
+	closing    atomic.Bool
+	openLinks  atomic.Int32
+	retiring   sync.WaitGroup // replaced links that are being closed
+	afterClose hooks
+	afterLinks hooks
+
+	mu      sync.Mutex
+	older   []*heldLink    // replaced links that are still in use
+	linger  *time.Duration // from SetLinger
+	buffers [2]int         // from SetBuffer, by direction
 }
 
 // New returns a connection that owns l.
 func New(l link.Link, config Config) *Conn {
 	c := &Conn{config: config}
+	c.local.Store(&c.config.Local)
 	c.recv.init(c, link.Recv)
 	c.send.init(c, link.Send)
 	held := c.hold(l)
-	c.recv.use(held)
-	c.send.use(held)
+	c.attach(held)
+	if held.refused.Pending() { // since before Bind
+		c.startRedial(held, false)
+	}
 	return c
 }
 
@@ -92,10 +108,30 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 // LocalAddr implements net.Conn.
-func (c *Conn) LocalAddr() net.Addr { return c.config.Local }
+func (c *Conn) LocalAddr() net.Addr { return *c.local.Load() }
 
 // RemoteAddr implements net.Conn.
 func (c *Conn) RemoteAddr() net.Addr { return c.config.Remote }
+
+// SetBuffer bounds the bytes that one direction holds while nobody reads them.
+func (c *Conn) SetBuffer(d link.Direction, bytes int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.CheckOpen(); err != nil {
+		return err
+	}
+	c.buffers[d] = max(bytes, 1)
+	c.send.held.Load().SetBuffer(d, c.buffers[d])
+	return nil
+}
+
+// CheckOpen returns the error of setting an option on a closed connection, or nil.
+func (c *Conn) CheckOpen() error {
+	if c.send.isClosed() {
+		return &net.OpError{Op: "set", Net: c.config.Network, Addr: c.LocalAddr(), Err: net.ErrClosed}
+	}
+	return nil
+}
 
 // OpError describes a failed operation as package net would, or returns nil.
 func (c *Conn) OpError(op string, err error) error {
@@ -105,5 +141,5 @@ func (c *Conn) OpError(op string, err error) error {
 	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only a bare one lacks its context
 		err = os.NewSyscallError(op, errno)
 	}
-	return &net.OpError{Op: op, Net: c.config.Network, Source: c.config.Local, Addr: c.config.Remote, Err: err}
+	return &net.OpError{Op: op, Net: c.config.Network, Source: c.LocalAddr(), Addr: c.config.Remote, Err: err}
 }

@@ -33,7 +33,7 @@ func (h *half) setDeadline(t time.Time) error {
 	defer d.mu.Unlock()
 	state := h.state.Load()
 	if state&stateClosed != 0 {
-		return &net.OpError{Op: "set", Net: h.conn.config.Network, Addr: h.conn.config.Local, Err: net.ErrClosed}
+		return &net.OpError{Op: "set", Net: h.conn.config.Network, Addr: h.conn.LocalAddr(), Err: net.ErrClosed}
 	}
 	d.stopLocked()
 	if !t.IsZero() {

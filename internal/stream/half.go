@@ -19,6 +19,8 @@ const (
 	stateExpired                      // the deadline has passed
 	stateSuspended                    // calls wait for Replace
 	stateBehind                       // the receiver still reads a link that has been replaced
+	stateNoWait                       // CloseRead has been called
+	stateRawWrites                    // a callback of SyscallConn has written bytes, which go first
 
 	stateFailing = stateClosed | stateShut | stateExpired
 )
@@ -31,9 +33,10 @@ type half struct {
 	state atomic.Uint32
 	// taken means that the half belongs to a loan or to a suspended call, which
 	// has released mu. Other calls wait in a queue until it is given back.
-	taken    bool
-	link     link.Link
-	position wait.Counter
+	taken     bool
+	link      link.Link
+	position  wait.Counter
+	cancelled bool // Close has interrupted a wait
 
 	conn      *Conn
 	direction link.Direction
@@ -91,14 +94,15 @@ func (h *half) queue(ctx context.Context, locked bool) error {
 		if !h.taken {
 			return nil
 		}
-		if err := h.failure(ctx); err != nil {
-			h.mu.Unlock()
+		h.queued.Add(1) // before the look at the state, so that whoever leaves next wakes this call
+		err := h.failure(ctx)
+		h.mu.Unlock()
+		if err == nil {
+			_ = h.givenBack.Wait(ctx)
+		}
+		if h.queued.Add(-1); err != nil {
 			return err
 		}
-		h.queued.Add(1)
-		h.mu.Unlock()
-		_ = h.givenBack.Wait(ctx)
-		h.queued.Add(-1)
 	}
 	return ctx.Err()
 }
@@ -147,6 +151,9 @@ func (h *half) wait(ctx context.Context) {
 		h.hooked, h.unhook = done, context.AfterFunc(ctx, h.wakeLink)
 	}
 	h.link.Wait(h.direction)
+	if h.isClosed() {
+		h.cancelled = true
+	}
 }
 
 func (h *half) wakeLink() { h.held.Load().Wake(h.direction) }
@@ -165,6 +172,12 @@ func (h *half) interrupt(bit uint32) uint32 {
 	h.resumed.Notify()
 	h.givenBack.Notify()
 	return before
+}
+
+// resume undoes a suspension.
+func (h *half) resume() {
+	h.state.And(^stateSuspended)
+	h.resumed.Notify()
 }
 
 func (h *half) isClosed() bool { return h.state.Load()&stateClosed != 0 }

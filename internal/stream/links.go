@@ -6,14 +6,16 @@ import (
 	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // A heldLink is a link with a count of the holds on its memory: one until the
 // link has been closed, and one for each loan.
 type heldLink struct {
 	link.Link
-	holds atomic.Int32
-	kept  atomic.Bool // it stays open when it is replaced
+	holds   atomic.Int32
+	kept    atomic.Bool // it stays open when it is replaced
+	refused wait.Signal // its listener has closed without accepting it
 }
 
 func (l *heldLink) retain() { l.holds.Add(1) }
@@ -26,12 +28,20 @@ func (l *heldLink) release() {
 
 // hold makes the connection the owner of l.
 func (c *Conn) hold(l link.Link) *heldLink {
-	held := &heldLink{Link: l}
+	held := &heldLink{Link: l, refused: wait.NewSignal()}
 	held.retain()
+	c.openLinks.Add(1)
+	l.Bind(link.Owner{SendLock: &c.send.mu, NotAccepted: func() {
+		held.refused.Notify()
+		c.startRedial(held, false)
+	}})
 	c.mu.Lock()
-	c.links = append(c.links, held)
-	c.mu.Unlock()
-	l.Bind(link.Owner{SendLock: &c.send.mu, NotAccepted: func() {}})
+	defer c.mu.Unlock()
+	for d, bytes := range c.buffers {
+		if bytes != 0 {
+			l.SetBuffer(link.Direction(d), bytes)
+		}
+	}
 	return held
 }
 
@@ -59,31 +69,40 @@ func (c *Conn) Suspend() (sent uint64) {
 // old link still delivers the first peerSent bytes of the incoming stream, and is
 // closed once they have been read.
 func (c *Conn) Replace(next link.Link, peerSent uint64) error {
+	held := c.hold(next)
+	if !c.moveTo(held, peerSent) {
+		c.discard(held)
+		return net.ErrClosed
+	}
+	return nil
+}
+
+// moveTo reports false if the connection has been closed.
+func (c *Conn) moveTo(held *heldLink, peerSent uint64) bool {
 	r, s := &c.recv, &c.send
 	for _, h := range c.halves() {
 		h.mu.Lock()
 		defer h.mu.Unlock()
 	}
 	if r.isClosed() || s.isClosed() {
-		link.Discard(next)
-		return net.ErrClosed
+		return false
 	}
 	// The peer needs the bytes that the old link may be holding back. If that
 	// link has failed, the peer's reader learns so from its own end.
 	_ = s.link.CloseWrite()
-	held := c.hold(next)
+	c.mu.Lock()
+	c.older = append(c.older, s.held.Load())
+	c.mu.Unlock()
 	s.use(held)
 	if s.more = false; s.state.Load()&stateShut != 0 {
-		_ = next.CloseWrite()
+		_ = held.CloseWrite()
 	}
 	r.later = append(r.later, successor{held, peerSent})
 	r.state.Or(stateBehind)
 	r.catchUp()
-	for _, h := range c.halves() {
-		h.state.And(^stateSuspended)
-		h.resumed.Notify()
-	}
-	return nil
+	r.resume()
+	s.resume()
+	return true
 }
 
 // retire closes a link that neither half uses any more.
@@ -93,8 +112,9 @@ func (c *Conn) retire(old *heldLink) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.links = slices.DeleteFunc(c.links, func(l *heldLink) bool { return l == old })
-	c.retiring.Go(func() { _ = c.closeLink(old) }) // the peer's reader reports any loss
+	c.older = slices.DeleteFunc(c.older, func(l *heldLink) bool { return l == old })
+	retired := &closer{conn: c, rule: closeRule{linger: c.config.Linger}, link: old}
+	c.retiring.Go(func() { _ = retired.close() }) // the peer's reader reports any loss
 }
 
 func (c *Conn) halves() [2]*half { return [2]*half{&c.recv.half, &c.send.half} }

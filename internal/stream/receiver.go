@@ -1,12 +1,16 @@
 package stream
 
-import "context"
+import (
+	"context"
+	"io"
+)
 
 // A Receiver is the receiving half of a connection. Its caller holds it, by Lock
 // or by Reclaim. Errors are bare: the caller names the operation with Conn.OpError.
 type Receiver struct {
 	half
-	later []successor // the links that follow the one being read; guarded by mu
+	later  []successor // the links that follow the one being read; guarded by mu
+	unread *unreadLink // from the last readAhead
 }
 
 // A successor is a link that carries the incoming stream from a position on.
@@ -26,6 +30,9 @@ func (r *Receiver) Peek(ctx context.Context) ([]byte, error) {
 		}
 		if data, err := r.link.Peek(); data != nil || err != nil {
 			return data, err
+		}
+		if r.state.Load()&stateNoWait != 0 {
+			return nil, io.EOF
 		}
 		r.wait(ctx)
 	}
@@ -80,10 +87,15 @@ func (r *Receiver) read(p []byte) (n int, err error) {
 		if n, err = r.gather(p); n > 0 || err != nil {
 			return n, err
 		}
+		if r.state.Load()&stateNoWait != 0 {
+			return 0, io.EOF
+		}
 		r.link.Wait(r.direction)
-		if r.state.Load() == 0 && r.link.Get(p) {
+		if state := r.state.Load(); state == 0 && r.link.Get(p) {
 			r.position.Add(len(p))
 			return len(p), nil
+		} else if state&stateClosed != 0 {
+			r.cancelled = true
 		}
 	}
 }

@@ -1,6 +1,13 @@
 package stream
 
-import "context"
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
 
 // A Sender is the sending half of a connection. Unless a method says otherwise,
 // its caller holds the Sender, by Lock or by Reclaim. Errors are bare: the caller
@@ -8,6 +15,9 @@ import "context"
 type Sender struct {
 	half
 	more bool // the link may be holding the last Commit back
+	// timedOut is one more than the position at which a write last timed out.
+	timedOut  atomic.Uint64
+	discarded discards
 }
 
 // TryPut sends the eight little-endian bytes of prefix and then p, if it can do
@@ -29,7 +39,9 @@ func (s *Sender) TryPut(prefix uint64, p []byte) bool {
 func (s *Sender) Reserve(ctx context.Context, want int) ([]byte, error) {
 	for {
 		if err := s.Check(ctx); err != nil {
-			s.flush()
+			if s.flush(); !errors.Is(err, net.ErrClosed) && !errors.Is(err, syscall.EPIPE) {
+				s.timedOut.Store(s.Position() + 1)
+			}
 			return nil, err
 		}
 		if room, err := s.link.Reserve(want); room != nil || err != nil {
@@ -41,7 +53,7 @@ func (s *Sender) Reserve(ctx context.Context, want int) ([]byte, error) {
 
 // flush releases what the link has held back for a Commit that will not come.
 func (s *Sender) flush() {
-	if s.more && s.state.Load()&(stateClosed|stateShut) == 0 {
+	if s.more && s.state.Load()&(stateClosed|stateShut|stateSuspended) == 0 {
 		if room, _ := s.link.Reserve(1); room != nil {
 			_ = s.Commit(0, false) // the next call meets a failure again
 		}
@@ -63,7 +75,7 @@ func (s *Sender) Commit(n int, more bool) error {
 }
 
 // write is Conn.Write without the shortcut. The caller has taken mu, and write releases it.
-func (s *Sender) write(p []byte) (n int, _ error) {
+func (s *Sender) write(p []byte) (int, error) {
 	ctx := context.Background()
 	if s.taken {
 		if err := s.queue(ctx, true); err != nil {
@@ -71,9 +83,23 @@ func (s *Sender) write(p []byte) (n int, _ error) {
 		}
 	}
 	defer s.mu.Unlock()
+	if s.state.Load()&stateRawWrites != 0 {
+		if err := s.conn.raw.Load().forward(ctx, s); err != nil {
+			return 0, err
+		}
+	}
 	if len(p) == 0 {
 		return 0, s.failure(ctx)
 	}
+	n, err := s.send(ctx, p)
+	if n == 0 && errors.Is(err, syscall.EPIPE) && s.failure(ctx) == nil && s.discarded.allow(len(p)) {
+		return len(p), nil
+	}
+	return n, err
+}
+
+// send copies all of p into the link.
+func (s *Sender) send(ctx context.Context, p []byte) (n int, _ error) {
 	for n < len(p) {
 		room, err := s.Reserve(ctx, len(p)-n)
 		if err != nil {
@@ -86,4 +112,28 @@ func (s *Sender) write(p []byte) (n int, _ error) {
 		n += copied
 	}
 	return n, nil
+}
+
+// On TCP, the first writes to a peer that has closed succeed, and EPIPE comes
+// only once the peer's reset has arrived. Programs depend on that: a TLS server
+// writes its session ticket before it reads the client's last message. So a few
+// writes are discarded, within about a round trip of the first.
+const (
+	maxDiscardedWrites = 8
+	maxDiscardedBytes  = 1 << 20
+	discardTime        = 10 * time.Millisecond
+)
+
+// discards counts the writes that were discarded because the peer had closed.
+type discards struct {
+	writes, bytes int
+	first         time.Time
+}
+
+func (d *discards) allow(n int) bool {
+	if d.writes++; d.writes == 1 {
+		d.first = time.Now()
+	}
+	d.bytes += n
+	return d.writes <= maxDiscardedWrites && d.bytes <= maxDiscardedBytes && (d.writes == 1 || time.Since(d.first) < discardTime)
 }

@@ -265,7 +265,7 @@ func TestCloseDeliversEverything(t *testing.T) {
 		Check(t, Read(b, Pattern()[:1<<20]))
 		WantError(t, ReadError(b), io.EOF)
 		Check(t, closed())
-		_, err := b.Write([]byte{1})
+		_, err := b.Link.Reserve(1)
 		WantError(t, err, syscall.EPIPE)
 		Check(t, b.Close())
 		if failed := append(w.Client.Events(report.EventConnFailed), w.Server.Events(report.EventConnFailed)...); len(failed) > 0 {

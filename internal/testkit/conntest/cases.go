@@ -211,6 +211,9 @@ func writeToClosedPeer(t *testing.T, a, b net.Conn) {
 		t.Fatal(err)
 	}
 	expectEOF(t, a)
+	if runtime.GOOS == "linux" {
+		send(t, a, []byte("the first write succeeds"))
+	}
 	block := make([]byte, 64<<10)
 	for range 4096 {
 		if _, err := a.Write(block); err != nil {
