@@ -23,6 +23,11 @@ type Config struct {
 	// Paths are the allowed paths, in order of preference. Without PathTCP there
 	// is no fallback. VERBLINE_PATHS; the default is shm, rdma, tcp.
 	Paths []Path
+	// FallbackDelay is how long a dial waits for an answer on a fast path when
+	// another path can follow. Later dials do not wait for a peer that has let it
+	// pass, until a probe in the background finds the peer answering.
+	// VERBLINE_FALLBACK_DELAY; the default is 300 ms.
+	FallbackDelay time.Duration
 	// SHMUsers are the other users, by name or number, with whom memory may be
 	// shared. Both ends must list each other. VERBLINE_SHM_USERS.
 	SHMUsers []string
@@ -31,6 +36,11 @@ type Config struct {
 	// device, in place of the kernel's devices. It is slower than TCP, and
 	// meant for development and tests. VERBLINE_SOFT_ROCE.
 	SoftRoCE netip.Addr
+	// IWARP allows iWARP devices although TCP is allowed too. iWARP shares its ports
+	// with TCP, so every host needs iwpmd, and a dial to a host without it sends a
+	// handshake into the TCP server. Paths without PathTCP always allow iWARP.
+	// VERBLINE_IWARP; the default is false.
+	IWARP bool
 	// CQSize is the number of entries in a new completion queue.
 	// VERBLINE_CQ_SIZE; the default is 2047, since adapters add one entry and
 	// round up to a power of two. More than a device allows means its maximum.
@@ -44,10 +54,12 @@ type Config struct {
 	RNRRetryCount *int
 	// AckTimeout is how long the adapter waits before it sends again. Adapters
 	// count in steps of 4.096 µs × 2ⁿ. VERBLINE_ACK_TIMEOUT; the default is
-	// 537 ms, so that eight tries outlast a port flap.
+	// 537 ms, so that eight tries outlast a port flap, or on InfiniBand the subnet
+	// manager's value if that is longer.
 	AckTimeout time.Duration
 	// TOS is the traffic class byte of RDMA packets, from 0 to 255: four times
-	// the DSCP, plus the ECN bits. VERBLINE_TOS; the default is 0.
+	// the DSCP, plus the ECN bits. VERBLINE_TOS; the default is the host's class for
+	// RDMA, which [Node.Config] shows as 0. See [Config.TOSIsSet].
 	TOS *int
 	// PeerTimeout is how long an RDMA peer may be silent before its connection
 	// fails. VERBLINE_PEER_TIMEOUT; the default is 30 s.
@@ -76,9 +88,10 @@ type Config struct {
 }
 
 const (
-	ackTimeoutUnit = 4096 * time.Nanosecond
-	minPiece       = 64
-	maxPiece       = 16 << 20
+	ackTimeoutUnit    = 4096 * time.Nanosecond
+	defaultAckTimeout = ackTimeoutUnit << 17
+	minPiece          = 64
+	maxPiece          = 16 << 20
 )
 
 // resolve fills in what is not set, and checks the whole.
@@ -93,7 +106,15 @@ func (c Config) resolve() (Config, error) {
 	fill(&r, "CQSize", "VERBLINE_CQ_SIZE", &c.CQSize, c.CQSize != 0, parseSize, between(1, 1<<24))
 	r.optional("RetryCount", "VERBLINE_RETRY_COUNT", &c.RetryCount, 7, 7)
 	r.optional("RNRRetryCount", "VERBLINE_RNR_RETRY_COUNT", &c.RNRRetryCount, 7, 7)
-	r.optional("TOS", "VERBLINE_TOS", &c.TOS, 0, 255)
+	if !c.TOSIsSet() {
+		c.TOS = nil
+	}
+	fill(&r, "TOS", "VERBLINE_TOS", &c.TOS, c.TOS != nil, func(text string) (*int, error) {
+		n, err := parseNumber(text)
+		return &n, err
+	}, func(tos *int) error { return between(0, 255)(*tos) })
+	fill(&r, "IWARP", "VERBLINE_IWARP", &c.IWARP, c.IWARP, parseSwitch, func(bool) error { return nil })
+	fill(&r, "FallbackDelay", "VERBLINE_FALLBACK_DELAY", &c.FallbackDelay, c.FallbackDelay != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	fill(&r, "AckTimeout", "VERBLINE_ACK_TIMEOUT", &c.AckTimeout, c.AckTimeout != 0, time.ParseDuration, between(2*ackTimeoutUnit, ackTimeoutUnit<<31))
 	fill(&r, "PeerTimeout", "VERBLINE_PEER_TIMEOUT", &c.PeerTimeout, c.PeerTimeout != 0, time.ParseDuration, between(100*time.Millisecond, 24*time.Hour))
 	fill(&r, "Linger", "VERBLINE_LINGER", &c.Linger, c.Linger != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
@@ -106,8 +127,9 @@ func (c Config) resolve() (Config, error) {
 	if len(c.Paths) == 0 {
 		c.Paths = []Path{PathSHM, PathRDMA, PathTCP}
 	}
+	c.FallbackDelay = cmp.Or(c.FallbackDelay, 300*time.Millisecond)
 	c.CQSize = cmp.Or(c.CQSize, 2047)
-	c.AckTimeout = cmp.Or(c.AckTimeout, ackTimeoutUnit<<17)
+	c.AckTimeout = cmp.Or(c.AckTimeout, defaultAckTimeout)
 	c.PeerTimeout = cmp.Or(c.PeerTimeout, 30*time.Second)
 	c.Linger = cmp.Or(c.Linger, 5*time.Second)
 	c.MaxFragSize = cmp.Or(c.MaxFragSize, max(64<<10, c.EagerLimit))
@@ -121,7 +143,12 @@ func (c Config) resolve() (Config, error) {
 // clone returns a copy that shares nothing which its holder could change.
 func (c Config) clone() Config {
 	c.Paths, c.SHMUsers = slices.Clone(c.Paths), slices.Clone(c.SHMUsers)
-	c.RetryCount, c.RNRRetryCount, c.TOS = new(*c.RetryCount), new(*c.RNRRetryCount), new(*c.TOS)
+	c.RetryCount, c.RNRRetryCount = new(*c.RetryCount), new(*c.RNRRetryCount)
+	if c.TOSIsSet() {
+		c.TOS = new(*c.TOS)
+	} else {
+		c.TOS = newUnsetTOS()
+	}
 	return c
 }
 
@@ -179,6 +206,16 @@ func parseNumber(text string) (int, error) {
 		return 0, fmt.Errorf("%q is not a whole number", text)
 	}
 	return int(n), nil
+}
+
+func parseSwitch(text string) (bool, error) {
+	switch strings.ToLower(text) {
+	case "1", "true", "yes", "on":
+		return true, nil
+	case "0", "false", "no", "off":
+		return false, nil
+	}
+	return false, fmt.Errorf("%q is neither 1 nor 0", text)
 }
 
 func parseSize(text string) (int, error) {

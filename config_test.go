@@ -15,7 +15,7 @@ func TestDefaults(t *testing.T) {
 	want := verbline.Config{
 		Paths: only(shm, rdma, tcp), CQSize: 2047, RetryCount: new(7), RNRRetryCount: new(7), TOS: new(0),
 		AckTimeout: 536870912, PeerTimeout: 30 * time.Second, Linger: 5 * time.Second,
-		EagerLimit: 4096, MaxFragSize: 65536, Quota: got.Quota,
+		FallbackDelay: 300 * time.Millisecond, EagerLimit: 4096, MaxFragSize: 65536, Quota: got.Quota,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
@@ -25,7 +25,7 @@ func TestDefaults(t *testing.T) {
 func TestFieldsWinOverVariables(t *testing.T) {
 	for variable, value := range map[string]string{
 		"PATHS": " TCP, shm ", "SHM_USERS": "12,13", "CQ_SIZE": "1k", "RETRY_COUNT": "0", "RNR_RETRY_COUNT": "3", "TOS": "0x68",
-		"ACK_TIMEOUT": "67ms", "PEER_TIMEOUT": "1m", "LINGER": "1s", "EAGER_LIMIT": "128KiB", "LIMITS": "shm conn=2;mlx5_0 qp=1",
+		"ACK_TIMEOUT": "67ms", "PEER_TIMEOUT": "1m", "LINGER": "1s", "FALLBACK_DELAY": "2s", "IWARP": "Yes", "EAGER_LIMIT": "128KiB", "LIMITS": "shm conn=2;mlx5_0 qp=1",
 	} {
 		t.Setenv("VERBLINE_"+variable, value)
 	}
@@ -33,7 +33,7 @@ func TestFieldsWinOverVariables(t *testing.T) {
 	want := verbline.Config{
 		Paths: only(tcp, shm), SHMUsers: []string{"12", "13"}, CQSize: 1024, RetryCount: new(0), RNRRetryCount: new(0), TOS: new(104),
 		AckTimeout: 67 * time.Millisecond, PeerTimeout: time.Minute, Linger: time.Minute,
-		EagerLimit: 128 << 10, MaxFragSize: 128 << 10, Quota: got.Quota, Limits: "shm conn=2;mlx5_0 qp=1",
+		FallbackDelay: 2 * time.Second, IWARP: true, EagerLimit: 128 << 10, MaxFragSize: 128 << 10, Quota: got.Quota, Limits: "shm conn=2;mlx5_0 qp=1",
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
@@ -45,7 +45,8 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		{"PATHS", "shm,udp", `"udp" is not a path`}, {"PATHS", "shm,shm", "twice"}, {"PATHS", "shm,", "not a path"},
 		{"SHM_USERS", "no-such-user-anywhere", "known user"}, {"SOFT_ROCE", "on", "not an IP address"},
 		{"SOFT_ROCE", "0.0.0.0", "one interface"}, {"CQ_SIZE", "0", "between"}, {"RETRY_COUNT", "8", "between 0 and 7"},
-		{"RNR_RETRY_COUNT", "-1", "between"}, {"TOS", "high", "whole number"}, {"ACK_TIMEOUT", "17", "missing unit"},
+		{"RNR_RETRY_COUNT", "-1", "between"}, {"TOS", "high", "whole number"}, {"TOS", "256", "between"}, {"IWARP", "maybe", "neither"}, {"FALLBACK_DELAY", "0s", "between"},
+		{"ACK_TIMEOUT", "17", "missing unit"},
 		{"PEER_TIMEOUT", "0", "between"}, {"LINGER", "-1s", "between"}, {"EAGER_LIMIT", "4KB", "ambiguous"},
 		{"MAX_FRAG_SIZE", "1G", "between"}, {"LIMITS", "shm qp=1", "qp"}, {"LIMITS", "shm conn", "line 1"},
 	} {

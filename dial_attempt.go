@@ -11,15 +11,11 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/shm"
 )
-
-// patience is how long a fast path may go unanswered when another can follow.
-// It outlasts a busy listener, yet is far from the 74 s that the kernel's
-// connection manager would take.
-const patience = 3 * time.Second
 
 var (
 	errConnected       = errors.New("connected on a fast path")
@@ -160,7 +156,7 @@ func (a *attempt) settle(p passage, conn *dialed) error {
 func (a *attempt) dial(ctx context.Context, path Path, network, address string, more bool) (*dialed, error) {
 	var wait time.Duration
 	if more {
-		wait = patience
+		wait = a.node.config.FallbackDelay
 		if deadline, ok := ctx.Deadline(); ok {
 			wait = max(1, min(wait, time.Until(deadline)/2))
 		}
@@ -203,7 +199,7 @@ func (a *attempt) dialFabric(ctx context.Context, from, to netip.AddrPort, wait 
 			from, to = netip.AddrPort{}, mapped // the local address is on the other network
 		}
 	}
-	return a.node.fabric.engine.Dial(ctx, native.Protocol{}, from, to, a.tenant, wait)
+	return a.node.fabric.engine.Dial(ctx, native.Protocol{}, to, rdma.DialOptions{Local: from, Tenant: a.tenant, FallbackDelay: wait, IWARP: a.allowsIWARP()})
 }
 
 func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, address string, wait time.Duration) (*dialed, error) {

@@ -2,6 +2,7 @@ package verbline
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
@@ -24,19 +25,29 @@ func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Repor
 		}
 		driver = f.soft
 	}
+	var tos *uint8
+	if c.TOSIsSet() {
+		tos = new(uint8(*c.TOS))
+	}
 	f.engine = rdma.New(rdma.Config{
-		Driver:        driver,
-		CQSize:        c.CQSize,
-		RetryCount:    uint8(*c.RetryCount),
-		RNRRetryCount: uint8(*c.RNRRetryCount),
-		TOS:           uint8(*c.TOS),
-		AckTimeout:    c.AckTimeout,
-		PeerTimeout:   c.PeerTimeout,
-		Quota:         c.Quota,
-		Remotes:       remotes,
-		Report:        reporter,
+		Driver:              driver,
+		CQSize:              c.CQSize,
+		RetryCount:          uint8(*c.RetryCount),
+		RNRRetryCount:       uint8(*c.RNRRetryCount),
+		TOS:                 tos,
+		AckTimeout:          c.AckTimeout,
+		AckTimeoutIsDefault: c.AckTimeout == defaultAckTimeout,
+		PeerTimeout:         c.PeerTimeout,
+		Quota:               c.Quota,
+		Remotes:             remotes,
+		Report:              reporter,
 	})
 	return nil
+}
+
+// allowsIWARP reports whether the user has asked for iWARP, by name or by leaving TCP out.
+func (s scope) allowsIWARP() bool {
+	return s.node.config.IWARP || !slices.ContainsFunc(s.paths, Path.plain)
 }
 
 func (f *fabric) close() {

@@ -187,7 +187,8 @@ func (l *listener) listenFast(at shm.Address, barred error) {
 		case at.Unix != "":
 			f.barred = errNoUnixFabric
 		default:
-			f.Listener = l.node.fabric.engine.Listen([]rdma.Protocol{native.Protocol{}}, at.TCP, at.V6Only, l.tenant)
+			f.Listener = l.node.fabric.engine.Listen([]rdma.Protocol{native.Protocol{}}, at.TCP,
+				rdma.ListenOptions{V6Only: at.V6Only, Tenant: l.tenant, IWARP: l.allowsIWARP()})
 		}
 	}
 }

@@ -277,12 +277,12 @@ func lossyFabric(t *testing.T) func() error {
 		})
 		t.Cleanup(engines[i].Close)
 	}
-	l := engines[1].Listen([]rdma.Protocol{native.Protocol{}}, netip.AddrPortFrom(host, 7), false, nil)
+	l := engines[1].Listen([]rdma.Protocol{native.Protocol{}}, netip.AddrPortFrom(host, 7), rdma.ListenOptions{})
 	t.Cleanup(l.Close)
 	return func() error {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
 		defer cancel()
-		dialed, _, err := engines[0].Dial(ctx, native.Protocol{}, netip.AddrPort{}, l.Addr(), nil, 0)
+		dialed, _, err := engines[0].Dial(ctx, native.Protocol{}, l.Addr(), rdma.DialOptions{})
 		if err != nil {
 			return err
 		}

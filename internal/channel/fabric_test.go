@@ -50,7 +50,7 @@ func simulate(t *testing.T, owner, holder simnet.Profile, body func(*rig)) {
 		r := &rig{T: t, network: simnet.NewNetwork(1)}
 		t.Cleanup(func() { r.network.Close() })
 		r.owner, r.holder = r.attachHost("192.0.2.1", owner), r.attachHost("192.0.2.2", holder)
-		r.listener = r.owner.engine.Listen([]rdma.Protocol{native.Protocol{}}, netip.AddrPortFrom(r.owner.driver.Addr(), 0), false, r.owner.quota)
+		r.listener = r.owner.engine.Listen([]rdma.Protocol{native.Protocol{}}, netip.AddrPortFrom(r.owner.driver.Addr(), 0), rdma.ListenOptions{Tenant: r.owner.quota, IWARP: true})
 		t.Cleanup(r.listener.Close)
 		r.region = r.newRegion(r.owner)
 		copy(r.region.Bytes(), bytes.Repeat([]byte{1}, rigRegionSize))
@@ -112,7 +112,7 @@ func (r *rig) connect() *Channel {
 		_, err := open(r.owner, (<-r.listener.Accepted()).Link)
 		accepted <- err
 	}()
-	l, _, err := r.holder.engine.Dial(r.Context(), native.Protocol{}, netip.AddrPort{}, r.listener.Addr(), r.holder.quota, 0)
+	l, _, err := r.holder.engine.Dial(r.Context(), native.Protocol{}, r.listener.Addr(), rdma.DialOptions{Tenant: r.holder.quota, IWARP: true})
 	r.check(err)
 	c, err := open(r.holder, l)
 	r.check(errors.Join(err, <-accepted))

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/simnet"
 )
 
 // patience bounds every wait, on a badly overloaded machine too.
@@ -23,12 +24,13 @@ const patience = time.Minute
 
 // A path is one way of connecting two Nodes.
 type path struct {
-	name   string
-	via    verbline.Path
-	host   string // "" for a software device at each end
-	direct bool
-	slow   bool // keeps transfers short
-	wrap   func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
+	name    string
+	via     verbline.Path
+	host    string          // "" for a software device at each end
+	adapter *simnet.Profile // that the software devices model, if set
+	direct  bool
+	slow    bool // keeps transfers short
+	wrap    func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
 }
 
 var (
@@ -53,6 +55,18 @@ func allPaths() []path {
 	secured.name, secured.wrap = "tls", withTLS
 	piped.name, piped.wrap = "pipe", func(testing.TB, net.Conn, net.Conn) (net.Conn, net.Conn) { return net.Pipe() }
 	return append(basicPaths(), wrapped, secured, piped)
+}
+
+func adapterPaths() (paths []path) {
+	if runtime.GOOS != "linux" {
+		return nil
+	}
+	for name, profile := range simnet.Adapters {
+		p := overSoft
+		p.name, p.adapter = name, &profile
+		paths = append(paths, p)
+	}
+	return paths
 }
 
 func each(t *testing.T, paths []path, body func(*testing.T, path)) {
@@ -134,6 +148,11 @@ func (p path) open(t testing.TB, cfg verbline.Config) (*verbline.Node, string) {
 	if host == "" {
 		cfg.SoftRoCE = netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), byte(1 + rand.N(254))})
 		host = cfg.SoftRoCE.String()
+		if p.adapter != nil {
+			device, err := simnet.OnSocket(cfg.SoftRoCE, *p.adapter)
+			check(t, err)
+			device.StandIn()
+		}
 	}
 	node, err := verbline.Open(cfg)
 	check(t, err)

@@ -34,3 +34,5 @@ func runSuite(t *testing.T, p path) {
 }
 
 func TestSuite(t *testing.T) { each(t, allPaths(), runSuite) }
+
+func TestSuiteOnAdapterProfiles(t *testing.T) { each(t, adapterPaths(), runSuite) }

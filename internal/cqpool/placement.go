@@ -2,8 +2,10 @@ package cqpool
 
 import "slices"
 
-// shardLoad is how many slots every shard holds before another is started.
-const shardLoad = 16
+// ownQueues is how many connections get a shard each, so that they share no
+// lock. With each further ownQueues shards, every shard takes one more
+// connection before another is started.
+const ownQueues = 8
 
 // pickShard returns the index of the shard for a new slot, given how many
 // each one holds, or len(loads) if one should be started.
@@ -12,7 +14,7 @@ func pickShard(loads []int, limit int) int {
 		return 0
 	}
 	least := slices.Min(loads)
-	if least >= shardLoad && len(loads) < limit {
+	if least > len(loads)/ownQueues && len(loads) < limit {
 		return len(loads)
 	}
 	return slices.Index(loads, least)

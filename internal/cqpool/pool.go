@@ -9,9 +9,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/verbline/verbline/internal/cgroup"
@@ -35,6 +38,8 @@ type Config struct {
 	// Size is the number of entries in a new queue, or the device's maximum
 	// if that is less. The default is 4096.
 	Size int
+	// MaxShards, if set, lowers the limit on shards, which is one for each CPU.
+	MaxShards int
 	// Grace is how long an empty queue is kept. The default is 5 s.
 	Grace time.Duration
 	// Quota, if set, pays for the queues. The device is registered with it.
@@ -48,6 +53,9 @@ type Pool struct {
 	grace     time.Duration
 	quota     *quota.Group
 	maxShards int
+	// Shards take completion vectors in turn from a random one, so that the
+	// processes of a host do not all interrupt one CPU.
+	firstVector, vectors int
 
 	// byCQ maps a verbs.CQ to its *queue. It is apart from mu so that a slow
 	// resize holds up only its own queue.
@@ -64,11 +72,13 @@ type Pool struct {
 func New(device verbs.Device, config Config) *Pool {
 	limits := device.Limits()
 	return &Pool{
-		device:    device,
-		info:      device.Info(),
-		grace:     cmp.Or(config.Grace, defaultGrace),
-		quota:     config.Quota,
-		maxShards: max(1, min(runtime.GOMAXPROCS(0), limits.CompletionVectors)),
+		device:      device,
+		info:        device.Info(),
+		grace:       cmp.Or(config.Grace, defaultGrace),
+		quota:       config.Quota,
+		maxShards:   max(1, min(runtime.GOMAXPROCS(0), limits.CompletionVectors, cmp.Or(config.MaxShards, math.MaxInt))),
+		firstVector: rand.N(max(1, limits.CompletionVectors)),
+		vectors:     max(1, limits.CompletionVectors),
 		sizes: sizing{
 			initial:   cmp.Or(config.Size, defaultSize),
 			largest:   limits.MaxCQEntries,
@@ -184,6 +194,10 @@ func (p *Pool) create(sh *shard, entries int) (*queue, error) {
 		}
 	}
 	cq, err := p.device.CreateCQ(size, sh.channel, sh.vector)
+	for errors.Is(err, syscall.ENOMEM) && size/2 >= entries { // adapters pin the queue, and memlock may be short
+		size /= 2
+		cq, err = p.device.CreateCQ(size, sh.channel, sh.vector)
+	}
 	if err != nil {
 		if !p.info.UserSpace {
 			err = cgroup.Explain(err, p.info.Name, quota.CQ)

@@ -95,23 +95,49 @@ func TestSizesAtTheLimits(t *testing.T) {
 	expectHeld(t, p, 1, 300, 300, 1)
 }
 
-func TestShardsFollowLoad(t *testing.T) {
-	for _, c := range []struct{ procs, vectors, shards int }{{4, 2, 2}, {3, 8, 3}, {4, 1, 1}} {
+func TestFirstConnectionsShareNoQueue(t *testing.T) {
+	for _, c := range []struct{ procs, vectors, most, shards int }{{4, 2, 0, 2}, {3, 8, 0, 3}, {4, 1, 0, 1}, {8, 8, 0, 8}, {8, 8, 4, 4}} {
 		setProcs(t, c.procs)
-		p := newFake(t, 1000, c.vectors).pool(Config{})
+		p := newFake(t, 1000, c.vectors).pool(Config{MaxShards: c.most})
 		perVector := map[int]int{}
-		for i := range 6 * shardLoad {
+		const slots = 48
+		for i := range slots {
 			s, _ := record(t, p, 1, uint32(i))
 			perVector[cqOf(s).vector]++
-			if got, want := p.Stats().Pollers, min(i/shardLoad+1, c.shards); got != want {
-				t.Fatalf("%+v: %d pollers for %d slots, want %d", c, got, i+1, want)
+			if got, want := p.Stats().CQs, min(i+1, c.shards); got != want {
+				t.Fatalf("%+v: %d queues for %d slots, want %d", c, got, i+1, want)
 			}
 		}
-		for vector := range c.shards {
-			if perVector[vector] != 6*shardLoad/c.shards {
+		for vector, n := range perVector {
+			if n != slots/c.shards || vector >= c.vectors {
 				t.Errorf("%+v: slots by vector are %v", c, perVector)
 			}
 		}
+	}
+}
+
+func TestLaterShardsComeMoreSlowly(t *testing.T) {
+	var loads []int
+	for range 100 {
+		i := pickShard(loads, 1000)
+		if i == len(loads) {
+			loads = append(loads, 0)
+		}
+		loads[i]++
+	}
+	if len(loads) < 2*ownQueues || len(loads) > 4*ownQueues {
+		t.Errorf("100 slots are spread as %v", loads)
+	}
+}
+
+func TestPoolsStartOnDifferentVectors(t *testing.T) {
+	first := map[int]bool{}
+	for range 32 { // the chance that all agree is 2^-124
+		s, _ := record(t, newFake(t, 100, 16).pool(Config{}), 1, 1)
+		first[cqOf(s).vector] = true
+	}
+	if len(first) == 1 {
+		t.Errorf("every pool starts on %v", first)
 	}
 }
 

@@ -31,9 +31,9 @@ func (p *Pool) startShard(live []*shard, entries int) (*queue, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create a completion channel on %s: %w", p.info.Name, err)
 	}
-	sh := &shard{channel: channel, done: make(chan struct{})}
+	sh := &shard{channel: channel, vector: p.firstVector, done: make(chan struct{})}
 	for slices.ContainsFunc(live, func(other *shard) bool { return other.vector == sh.vector }) {
-		sh.vector++
+		sh.vector = (sh.vector + 1) % p.vectors
 	}
 	q, err := p.create(sh, entries)
 	if err != nil {

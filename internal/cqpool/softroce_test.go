@@ -41,7 +41,7 @@ func newRig(t *testing.T, profile simnet.Profile) *rig {
 	network := simnet.NewNetwork(1)
 	driver := must(network.Attach(netip.MustParseAddr("192.0.2.1"), profile))
 	device := must(driver.Open(softroce.DeviceName))
-	r := &rig{driver: driver, pool: cqpool.New(device, cqpool.Config{Size: 2 * depth}), pd: must(device.AllocPD())}
+	r := &rig{driver: driver, pool: cqpool.New(device, cqpool.Config{Size: 2 * depth, MaxShards: 1}), pd: must(device.AllocPD())}
 	segment := must(pool.Private(4096))
 	mr := must(r.pd.RegisterMR(segment.Bytes(), verbs.LocalWrite))
 	r.buffer = verbs.Buffer{Addr: mr.Addr(), Length: 64, LKey: mr.LKey()}

@@ -14,6 +14,10 @@ import (
 // requested takes a request from the watcher, and leaves set-up to a goroutine.
 func (l *Listener) requested(event verbs.CMEvent) {
 	e := l.engine
+	if isProbe(event.Params.Private) {
+		e.reject(event.ID, nil)
+		return
+	}
 	protocol, err := l.protocolFor(event.Params.Private)
 	if err != nil {
 		l.refuse(event.ID, protocol, &report.Unavailable{Reason: report.Incompatible, Err: err})
@@ -31,7 +35,7 @@ func (l *Listener) requested(event verbs.CMEvent) {
 		}
 		return
 	}
-	ep := e.newEndpoint(protocol, l.tenant, l)
+	ep := e.newEndpoint(protocol, l.Tenant, l)
 	ep.id, ep.retries = event.ID, event.Params.RetryCount
 	if l.pending == nil {
 		l.pending = map[*Endpoint]struct{}{}
@@ -70,10 +74,10 @@ func (ep *Endpoint) accept(theirs verbs.ConnParams) error {
 		return errStopped
 	default:
 	}
-	if err := ep.id.SetAckTimeout(ackTimeoutCode(ep.engine.config.AckTimeout)); err != nil {
+	if err := ep.setAckTimeout(ep.engine.transportOf(ep.route.Device)); err != nil {
 		return err
 	}
-	if err := ep.build(); err != nil {
+	if err := ep.build(theirs.ECE); err != nil {
 		return err
 	}
 	own := ep.params()

@@ -39,6 +39,7 @@ type Device struct {
 	// Fixed by open.
 	info     verbs.DeviceInfo
 	Limits   verbs.Limits
+	maxSends int
 	sentinel verbs.ID // bound to the device only to hear of its removal
 	handle   verbs.Device
 	watched  *watch.Entry
@@ -51,6 +52,7 @@ type Device struct {
 	pinned  atomic.Int64
 	users   sync.WaitGroup // none is added once gone is set
 	pinning sync.Mutex     // held while pinning a block of send buffers
+	works   atomic.Bool    // it has made a queue pair
 	freed   chan struct{}
 
 	events atomic.Uint64 // counts asynchronous events
@@ -112,7 +114,6 @@ func (e *Engine) acquire(name string, at netip.Addr) (*Device, error) {
 		pools:         map[*quota.Group]*blockPool{},
 		registrations: map[*Memory]struct{}{},
 	}
-	d.inline.Store(wantInline)
 	d.users.Add(1)
 	err := d.open(at)
 	if err == nil {
@@ -167,7 +168,16 @@ func (d *Device) open(at netip.Addr) (err error) {
 	if d.beacon, err = d.newMemory(node, page, page, d.ReadSink()|verbs.RemoteRead); err != nil {
 		return err
 	}
-	d.cqs = cqpool.New(handle, cqpool.Config{Size: e.config.CQSize, Quota: node})
+	memlock, limited := d.memlockLimit()
+	if !limited {
+		memlock = 0
+	}
+	inline, sends := queuePairLimits(d.info, memlock)
+	d.inline.Store(int32(inline))
+	d.maxSends = min(sends, d.Limits.MaxQPRequests)
+	queues := poolConfig(d.info, memlock, e.config.CQSize)
+	queues.Quota = node
+	d.cqs = cqpool.New(handle, queues)
 	d.watched, err = e.watcher.Add(handle, d.nextEvent)
 	return err
 }

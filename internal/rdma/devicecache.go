@@ -2,11 +2,11 @@ package rdma
 
 import (
 	"errors"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -59,13 +59,26 @@ func (e *Engine) cachedDevices(oldest uint64) (deviceCache, bool) {
 	return e.cache, e.cache.number >= oldest && time.Until(e.cache.expires) > 0
 }
 
-func (c deviceCache) hasIWARP() bool {
-	return slices.ContainsFunc(c.devices, func(d verbs.DeviceInfo) bool { return d.Transport == verbs.IWARP })
+func (c deviceCache) has(t verbs.Transport) bool {
+	return slices.ContainsFunc(c.devices, func(d verbs.DeviceInfo) bool { return d.Transport == t })
+}
+
+// transportOf returns the transport of a device that the connection manager has
+// named, or 0 if the process cannot use the device.
+func (e *Engine) transportOf(name string) verbs.Transport {
+	for _, fresh := range [...]bool{false, true} {
+		for _, info := range e.listDevices(fresh).devices {
+			if info.Name == name {
+				return info.Transport
+			}
+		}
+	}
+	return 0
 }
 
 // admits says why addr, of either end, cannot be used, if that is plain without
 // asking the connection manager.
-func (c deviceCache) admits(addr netip.Addr) *report.Unavailable {
+func (c deviceCache) admits(addr netip.Addr, iwarp bool) *report.Unavailable {
 	switch {
 	case c.err != nil:
 		return c.err
@@ -73,9 +86,14 @@ func (c deviceCache) admits(addr netip.Addr) *report.Unavailable {
 		// The kernel takes a listener on loopback for a wildcard, which other
 		// hosts can reach.
 		return errLoopback
+	case !iwarp && !c.has(verbs.InfiniBand) && !c.has(verbs.RoCE) && c.has(verbs.IWARP):
+		return errIWARPNotAsked
 	}
 	return nil
 }
+
+var errIWARPNotAsked = unavailable(report.Unsupported, "iWARP shares its ports with TCP, so it is used only on request: "+
+	"set VERBLINE_PATHS=rdma at both ends, or VERBLINE_IWARP=1 where both run iwpmd")
 
 var errLoopback = unavailable(report.NoRoute,
 	"no RDMA route: the loopback interface has no RDMA device; use the address of an interface that has one")
@@ -151,41 +169,17 @@ func (e *Engine) openAll() error {
 
 // addressOf returns an address of one of the device's interfaces, if it has one.
 func addressOf(info verbs.DeviceInfo) (found netip.Addr) {
-	for _, port := range info.Ports {
-		if port.Interface == "" || info.UserSpace {
-			continue
-		}
-		nic, err := net.InterfaceByName(port.Interface)
-		if err != nil {
-			continue
-		}
-		for _, addr := range addressesOf(nic) {
-			if !addr.IsLinkLocalUnicast() {
-				return addr
-			}
-			found = addr.WithZone(nic.Name)
+	if info.UserSpace {
+		return found
+	}
+	for _, a := range hostaddr.All() {
+		switch {
+		case !slices.ContainsFunc(info.Ports, func(p verbs.Port) bool { return p.Interface == a.Interface.Name }):
+		case a.Addr().IsLinkLocalUnicast():
+			found = a.Addr().WithZone(a.Interface.Name)
+		default:
+			return a.Addr()
 		}
 	}
 	return found
-}
-
-func addressesOf(nic *net.Interface) (addrs []netip.Addr) {
-	all, _ := nic.Addrs() // an interface that has just gone has none
-	for _, a := range all {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
-			addrs = append(addrs, prefix.Addr())
-		}
-	}
-	return addrs
-}
-
-// interfaceOf names the interface that has addr.
-func interfaceOf(addr netip.Addr) (string, bool) {
-	nics, _ := net.Interfaces() // without the list, no interface is named
-	for i := range nics {
-		if slices.Contains(addressesOf(&nics[i]), addr.WithZone("")) {
-			return nics[i].Name, true
-		}
-	}
-	return "", false
 }

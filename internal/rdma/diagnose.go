@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/hostaddr"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
@@ -96,8 +97,8 @@ func (e *Engine) explainRoute(local, remote netip.Addr, err error) *report.Unava
 		if !local.IsValid() || local.IsUnspecified() {
 			local = sourceFor(remote)
 		}
-		if nic, ok := interfaceOf(local); ok {
-			if u := explainInterface(c.devices, nic, err); u != nil {
+		if nic, ok := hostaddr.InterfaceOf(local); ok {
+			if u := explainInterface(c.devices, nic.Name, e.routeOf(local), err); u != nil {
 				return u
 			}
 		}
@@ -108,10 +109,28 @@ func (e *Engine) explainRoute(local, remote netip.Addr, err error) *report.Unava
 	return unavailable(report.NoRoute, "no RDMA route; check the address, and the routes with ip route get: %w", err)
 }
 
-func explainInterface(devices []verbs.DeviceInfo, nic string, err error) *report.Unavailable {
+// routeOf asks the connection manager which port a local address is on. A port
+// names one interface, but also serves the VLANs, bonds and partitions above it.
+func (e *Engine) routeOf(local netip.Addr) (route verbs.Route) {
+	e.use(1)
+	defer e.use(-1)
+	id, err := e.createID(func(verbs.CMEvent) {})
+	if err != nil {
+		return route
+	}
+	defer e.closeID(id)
+	if id.Bind(netip.AddrPortFrom(local, 0), false) == nil {
+		route, _ = id.Route() // fails for a device that this process cannot use
+	}
+	return route
+}
+
+// explainInterface returns nil if nic, which is on the port of route if that is
+// known, can carry RDMA.
+func explainInterface(devices []verbs.DeviceInfo, nic string, route verbs.Route, err error) *report.Unavailable {
 	for _, info := range devices {
 		for _, port := range info.Ports {
-			if port.Interface != nic {
+			if port.Interface != nic && (info.Name != route.Device || port.Number != route.Port) {
 				continue
 			}
 			if !port.Active {

@@ -144,7 +144,7 @@ func TestFailedDialsLeakNothing(t *testing.T) {
 		WantReason(t, errs[99], report.NoRoute)
 		for i := range 1000 { // cancelled before the listener's answer has come
 			ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i)*2*time.Microsecond)
-			_, _, err := w.Client.Dial(ctx, Protocols[0], netip.AddrPort{}, w.Listener.Addr(), nil, 0)
+			_, _, err := w.Client.Dial(ctx, Protocols[0], w.Listener.Addr(), rdma.DialOptions{})
 			cancel()
 			WantError(t, err, context.DeadlineExceeded)
 		}
@@ -174,40 +174,6 @@ func TestUncommittedDialerIsDropped(t *testing.T) {
 		if live := w.Server.Driver.Live(); live.QPs != 0 || len(w.Server.Events(report.EventRefused)) != 1 {
 			t.Errorf("left are %+v, with events %v", live, w.Server.Events(report.EventRefused))
 		}
-	})
-}
-
-func TestFallbackDelay(t *testing.T) {
-	Simulate(t, Options{}, func(t *testing.T, w *World) {
-		dial := func(fallbackDelay time.Duration) (time.Duration, error) {
-			began := time.Now()
-			_, err := w.Client.TryDial(t, w.Listener.Addr(), nil, fallbackDelay)
-			return time.Since(began), err
-		}
-		w.Network.Blackhole(w.Server.Addr, true)
-		for _, want := range []time.Duration{time.Second, 0} {
-			took, err := dial(time.Second)
-			if WantReason(t, err, report.Timeout); took != want {
-				t.Errorf("the dial failed after %v, want %v", took, want)
-			}
-		}
-		w.Network.Blackhole(w.Server.Addr, false)
-		Pass(time.Minute)
-		_, err := dial(time.Second)
-		Check(t, err)
-
-		// One lost request does not condemn a host that answers others.
-		w.Network.Blackhole(w.Server.Addr, true)
-		unlucky := Start(func() error {
-			_, err := dial(50 * time.Millisecond)
-			return err
-		})
-		Pass(0)
-		w.Network.Blackhole(w.Server.Addr, false)
-		w.Pair()
-		WantReason(t, unlucky(), report.Timeout)
-		_, err = dial(time.Second)
-		Check(t, err)
 	})
 }
 
@@ -282,7 +248,7 @@ func TestTenantsPayForTheirConnections(t *testing.T) {
 
 func TestListenerWaitsForItsPort(t *testing.T) {
 	Simulate(t, Options{}, func(t *testing.T, w *World) {
-		second := w.Server.Listen(Protocols, w.Listener.Addr(), false, nil)
+		second := w.Server.Listen(Protocols, w.Listener.Addr(), rdma.ListenOptions{})
 		defer second.Close()
 		Pass(time.Minute)
 		WantReason(t, second.Live(), report.InUse)
@@ -334,12 +300,12 @@ func TestHostWithoutRDMA(t *testing.T) {
 			n := NewNode(t, driver, addr.Addr())
 			var err error
 			if allocs := testing.AllocsPerRun(100, func() {
-				_, _, err = n.Dial(t.Context(), Protocols[0], netip.AddrPort{}, addr, nil, time.Second)
+				_, _, err = n.Dial(t.Context(), Protocols[0], addr, rdma.DialOptions{FallbackDelay: time.Second})
 			}); allocs != 0 || driver.asked.Load() != 1 {
 				t.Errorf("a dial allocates %v times, and the driver is asked %d times", allocs, driver.asked.Load())
 			}
 			WantReason(t, err, reason, "the remedy")
-			l := n.Listen(Protocols, addr, false, nil)
+			l := n.Listen(Protocols, addr, rdma.ListenOptions{})
 			defer l.Close()
 			WantReason(t, l.Live(), reason)
 			if Pass(time.Hour); driver.asked.Load() > int32(time.Hour/rdma.BareRetry)+10 {
@@ -354,7 +320,7 @@ func TestLoopbackNeverReachesTheKernel(t *testing.T) {
 	n := NewNode(t, &stub{devices: []verbs.DeviceInfo{{Name: "mlx5_0"}}}, netip.Addr{})
 	for _, text := range []string{"127.0.0.1:9000", "127.9.9.9:0", "[::1]:9000", "[::ffff:127.0.0.1]:9000"} {
 		addr := netip.MustParseAddrPort(text)
-		l := n.Listen(Protocols, addr, false, nil)
+		l := n.Listen(Protocols, addr, rdma.ListenOptions{})
 		WantReason(t, l.Live(), report.NoRoute, "loopback")
 		l.Close()
 		_, err := n.TryDial(t, addr, nil, 0)
@@ -366,9 +332,9 @@ func TestRouteIsExplainedByItsInterface(t *testing.T) {
 	devices := []verbs.DeviceInfo{{Name: "mlx5_0", Ports: []verbs.Port{
 		{Number: 1, Interface: "ib0", Active: true}, {Number: 2, Interface: "ib1"},
 	}}}
-	WantReason(t, rdma.ExplainInterface(devices, "flannel.1", syscall.ENODEV), report.NoRoute, "flannel.1")
-	WantReason(t, rdma.ExplainInterface(devices, "ib1", syscall.ENODEV), report.PortDown, "mlx5_0 port 2")
-	if err := rdma.ExplainInterface(devices, "ib0", syscall.ENODEV); err != nil {
+	WantReason(t, rdma.ExplainInterface(devices, "flannel.1", verbs.Route{}, syscall.ENODEV), report.NoRoute, "flannel.1")
+	WantReason(t, rdma.ExplainInterface(devices, "ib1", verbs.Route{}, syscall.ENODEV), report.PortDown, "mlx5_0 port 2")
+	if err := rdma.ExplainInterface(devices, "ib0", verbs.Route{}, syscall.ENODEV); err != nil {
 		t.Errorf("a healthy port is blamed: %v", err)
 	}
 }

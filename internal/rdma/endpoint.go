@@ -26,6 +26,7 @@ type Endpoint struct {
 	tenant   *quota.Group
 	listener *Listener          // nil for the dialer
 	steps    chan verbs.CMEvent // the dialer's progress
+	probe    bool               // it only tests whether the peer answers, and is no connection
 	id       verbs.ID
 	tag      uint64 // marks its work requests, since queue pair numbers are reused
 
@@ -53,10 +54,11 @@ type Endpoint struct {
 	receives *Memory
 	claimed  netip.AddrPort // the remote address, as a listener's user sees it
 	charges  []*quota.Charge
-	retries  uint8 // the dialer's, which governs both ends
+	ece      verbs.ECE // what this side tells the peer
+	retries  uint8     // the dialer's, which governs both ends
 
-	// unanswered marks an iWARP dial that was given up. The kernel destroys its
-	// objects only once the provider gives up too.
+	// unanswered marks an iWARP dial that was given up. Some providers destroy its
+	// objects only once they give up too.
 	unanswered bool
 
 	connected    bool   // the queue pair can receive

@@ -35,10 +35,16 @@ type Config struct {
 	Driver verbs.Driver
 	// CQSize is the number of entries in a new completion queue.
 	CQSize int
-	// RetryCount and RNRRetryCount are 0 to 7. TOS is the traffic class.
-	RetryCount, RNRRetryCount, TOS uint8
+	// RetryCount and RNRRetryCount are 0 to 7.
+	RetryCount, RNRRetryCount uint8
+	// TOS is the traffic class. If it is nil, the host's default applies.
+	TOS *uint8
 	// AckTimeout is the device's retransmission timer, rounded up to one it has.
 	AckTimeout time.Duration
+	// AckTimeoutIsDefault lets an InfiniBand subnet manager lengthen that timer.
+	AckTimeoutIsDefault bool
+	// Memlock, if set, stands in for the process's memlock limit in tests.
+	Memlock int64
 	// PeerTimeout is how long a peer may be silent.
 	PeerTimeout time.Duration
 	// Quota is the Node's group. It pays for what connections share.
@@ -60,6 +66,7 @@ type Engine struct {
 	usage     usage
 	watcher   *watch.Watcher // replaced only while the engine has no user
 	clock     clock
+	history   history
 	slowCalls chan struct{}  // holds a token for each slow call under way
 	tasks     sync.WaitGroup // connections, devices and other goroutines; see begin
 	closing   chan struct{}
@@ -78,7 +85,6 @@ type Engine struct {
 	devices  map[string]*Device
 	owners   map[verbs.ID]func(verbs.CMEvent)
 	cache    deviceCache
-	history  history
 	watching bool
 	closed   bool
 }
@@ -99,6 +105,7 @@ func New(config Config) *Engine {
 		devices:   map[string]*Device{},
 		owners:    map[verbs.ID]func(verbs.CMEvent){},
 	}
+	e.history.engine = e
 	e.clock.init(config.PeerTimeout)
 	return e
 }
@@ -121,6 +128,7 @@ func (e *Engine) Close() {
 		d.lose(faultClosed)
 	}
 	e.tasks.Wait()
+	e.history.close()
 	e.closeCM()
 
 	e.clock.mu.Lock() // waits for a tick that is under way
@@ -183,6 +191,15 @@ func (e *Engine) openCM() (verbs.CM, error) {
 	}
 	e.cm = cm
 	return cm, nil
+}
+
+// setTOS gives id the user's traffic class, if there is one. Setting even 0 would
+// override the default with which administrators select a lossless class.
+func (e *Engine) setTOS(id verbs.ID) error {
+	if e.config.TOS == nil {
+		return nil
+	}
+	return id.SetTOS(*e.config.TOS)
 }
 
 func (e *Engine) own(id verbs.ID, owner func(verbs.CMEvent)) {

@@ -1,6 +1,8 @@
 package rdma
 
 import (
+	"net/netip"
+
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -36,4 +38,13 @@ func (ep *Endpoint) Mappings() int {
 
 func (e *Engine) SetBacklog(n int) { e.backlog = n }
 
-func (l *Listener) Inject(t verbs.CMType) { l.handleCMEvent(verbs.CMEvent{Type: t, ID: l.id}) }
+func (l *Listener) Inject(t verbs.CMType) {
+	l.mu.Lock()
+	id := l.ids[l.addr.Addr()]
+	l.mu.Unlock()
+	l.handleCMEvent(verbs.CMEvent{Type: t, ID: id})
+}
+
+func (e *Engine) ExplainRoute(local, remote netip.Addr, err error) error {
+	return e.explainRoute(local, remote, err)
+}

@@ -119,8 +119,11 @@ func TestKeepalivesAreFewAndCarryAByte(t *testing.T) {
 	})
 }
 
+// oneQueue makes the first connections share a completion queue.
+var oneQueue = Both(simnet.Profile{CompletionVectors: 1})
+
 func TestDeadPeerDoesNotDelayAnother(t *testing.T) {
-	Simulate(t, Options{}, func(t *testing.T, w *World) {
+	Simulate(t, oneQueue, func(t *testing.T, w *World) {
 		a, b := w.Pair()
 		dead := w.AddHost(simnet.Profile{})
 		dead.MustDial(t, w.Listener.Addr())
@@ -241,7 +244,7 @@ func TestAsyncEvents(t *testing.T) {
 			want.kind = report.EventFabric
 		}
 		t.Run(kind.String(), func(t *testing.T) {
-			Simulate(t, Options{}, func(t *testing.T, w *World) {
+			Simulate(t, oneQueue, func(t *testing.T, w *World) {
 				a, b := w.Pair()
 				c, d := w.Pair()
 				w.Server.Driver.WithholdFlushes(true) // so only the event tells
@@ -334,7 +337,7 @@ func TestEngineCloseEndsWhatIsLeft(t *testing.T) {
 		WantError(t, ReadError(b), syscall.ECONNRESET)
 		_, err := w.Client.TryDial(t, w.Listener.Addr(), nil, 0)
 		WantError(t, err, net.ErrClosed)
-		WantError(t, w.Client.Listen(Protocols, netip.AddrPortFrom(w.Client.Addr, 0), false, nil).Live(), net.ErrClosed)
+		WantError(t, w.Client.Listen(Protocols, netip.AddrPortFrom(w.Client.Addr, 0), rdma.ListenOptions{}).Live(), net.ErrClosed)
 	})
 }
 

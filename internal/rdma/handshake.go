@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 
@@ -18,9 +19,9 @@ import (
 const (
 	maxRetries = 7
 	minMTU     = 256
-	wantInline = 128 // mlx5 pins its send queue, whose entries double in size above 188
-	minInline  = 32
-	rnrTimer   = 12 // 0.64 ms, where the connection manager sets 655 ms
+	// assumedReadDepth is within what every iWARP driver in Linux accepts.
+	assumedReadDepth = 16
+	rnrTimer         = 12 // 0.64 ms, where the connection manager sets 655 ms
 )
 
 // locate finds the device and addresses that the ID has settled on.
@@ -56,15 +57,15 @@ func withZone(addr, local netip.AddrPort) netip.AddrPort {
 }
 
 // build makes the queue pair, in INIT with its receives posted. After a failure,
-// teardown frees what there is.
-func (ep *Endpoint) build() error {
+// teardown frees what there is. offer is the dialer's, at a listener.
+func (ep *Endpoint) build(offer verbs.ECE) error {
 	d, err := ep.engine.acquire(ep.route.Device, ep.route.Local.Addr())
 	if err != nil {
 		return err
 	}
 	ep.Lock()
 	ep.device = d
-	ep.needs.Receives, ep.needs.Sends = min(ep.needs.Receives, d.Limits.MaxQPRequests), min(ep.needs.Sends, d.Limits.MaxQPRequests)
+	ep.needs.Receives, ep.needs.Sends = min(ep.needs.Receives, d.Limits.MaxQPRequests), min(ep.needs.Sends, d.maxSends)
 	if d.IWARP() {
 		ep.retries = maxRetries // TCP retransmits there, so a low count is never to blame
 		ep.needs.DialerSendsFirst = true
@@ -84,14 +85,32 @@ func (ep *Endpoint) build() error {
 	if err := d.add(ep, ep.qp.Number()); err != nil {
 		return err
 	}
-	if err := ep.modify(verbs.StateInit, nil); err != nil {
+	if err := ep.initialize(offer); err != nil {
 		return err
 	}
+	d.works.Store(true)
 	ep.Lock()
 	defer ep.Unlock()
 	ep.mtu = port.MTU
 	ep.PostReceives(ep.needs.Receives)
 	return nil
+}
+
+// initialize takes the queue pair to INIT, and settles the options to tell the
+// peer, in the same order of calls as librdmacm.
+func (ep *Endpoint) initialize(offer verbs.ECE) error {
+	if ep.listener == nil {
+		ep.ece = ep.qp.ECE()
+	} else if offer.Vendor != 0 {
+		if err := ep.qp.SetECE(offer); err != nil {
+			return err
+		}
+	}
+	err := ep.modify(verbs.StateInit, nil)
+	if offer.Vendor != 0 {
+		ep.ece = verbs.ECE{Vendor: offer.Vendor, Options: ep.qp.ECE().Options}
+	}
+	return err
 }
 
 func (ep *Endpoint) allocate() error {
@@ -100,6 +119,9 @@ func (ep *Endpoint) allocate() error {
 		return err
 	}
 	for _, r := range [...]quota.Resource{quota.Conn, quota.QP} {
+		if r == quota.Conn && ep.probe {
+			continue
+		}
 		charge, err := ep.tenant.Charge(d.Name, r, 1)
 		if err != nil {
 			return err
@@ -139,16 +161,14 @@ func (d *Device) createQP(config verbs.QPConfig) (verbs.QP, error) {
 		if !errors.Is(err, syscall.EINVAL) || config.Inline == 0 {
 			return qp, err
 		}
-		if config.Inline /= 2; config.Inline < minInline {
-			config.Inline = 0
-		}
+		config.Inline = inlineSizes[slices.IndexFunc(inlineSizes[:], func(size int) bool { return size < config.Inline })]
 	}
 }
 
 // params returns this side's parameters, with the device's own READ depths.
 func (ep *Endpoint) params() verbs.ConnParams {
 	config, limits := &ep.engine.config, ep.device.Limits
-	own := verbs.ConnParams{QP: ep.qp.Number(), RetryCount: config.RetryCount, RNRRetryCount: config.RNRRetryCount}
+	own := verbs.ConnParams{QP: ep.qp.Number(), RetryCount: config.RetryCount, RNRRetryCount: config.RNRRetryCount, ECE: ep.ece}
 	if ep.needs.Reads {
 		own.ResponderResources, own.InitiatorDepth = uint8(min(limits.ResponderResources, 255)), uint8(min(limits.InitiatorDepth, 255))
 	}
@@ -164,6 +184,10 @@ func (ep *Endpoint) greeting() []byte {
 // agree lowers this side's READ depths to those in the peer's event, and gives
 // the session the peer's private data. It returns the MTU that both ports allow.
 func (ep *Endpoint) agree(own *verbs.ConnParams, theirs verbs.ConnParams) (mtu int, err error) {
+	if ep.device.IWARP() { // irdma and erdma report 0 for a depth that they do not state
+		theirs.ResponderResources = cmp.Or(theirs.ResponderResources, own.ResponderResources)
+		theirs.InitiatorDepth = cmp.Or(theirs.InitiatorDepth, assumedReadDepth)
+	}
 	own.ResponderResources = min(own.ResponderResources, theirs.ResponderResources)
 	own.InitiatorDepth = min(own.InitiatorDepth, theirs.InitiatorDepth)
 	ep.Lock()
@@ -186,6 +210,9 @@ func (ep *Endpoint) activate(params verbs.ConnParams, mtu int) error {
 		attr.ResponderResources = min(attr.ResponderResources, params.ResponderResources)
 		attr.InitiatorDepth = min(attr.InitiatorDepth, params.InitiatorDepth)
 		attr.RNRTimer = rnrTimer
+		if code := ackTimeoutCode(ep.engine.config.AckTimeout); code > attr.AckTimeout || !ep.keepsSubnetTimeout(ep.device.info.Transport) {
+			attr.AckTimeout = code
+		}
 	}
 	if err := ep.modify(verbs.StateRTR, adjust); err != nil {
 		return err
@@ -205,6 +232,25 @@ func (ep *Endpoint) modify(state verbs.QPState, adjust func(*verbs.QPAttr)) erro
 		return fmt.Errorf("move a queue pair on %s to state %d: %w", ep.route.Device, state, err)
 	}
 	return nil
+}
+
+// keepsSubnetTimeout reports whether the ACK timeout may not fall below the one
+// that a subnet manager derives from the path.
+func (ep *Endpoint) keepsSubnetTimeout(t verbs.Transport) bool {
+	return t == verbs.InfiniBand && ep.engine.config.AckTimeoutIsDefault
+}
+
+// setAckTimeout tells the connection manager the ACK timeout, from which it
+// derives its own timers. The queue pair gets the timeout in activate.
+func (ep *Endpoint) setAckTimeout(t verbs.Transport) error {
+	if ep.keepsSubnetTimeout(t) {
+		return nil
+	}
+	err := ep.id.SetAckTimeout(ackTimeoutCode(ep.engine.config.AckTimeout))
+	if errors.Is(err, errors.ErrUnsupported) { // an old kernel lacks the option
+		return nil
+	}
+	return err
 }
 
 // ackTimeoutCode returns the shortest timer, 4.096 µs << code, that lasts d. It

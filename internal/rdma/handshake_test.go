@@ -1,6 +1,7 @@
 package rdma_test
 
 import (
+	"fmt"
 	"net/netip"
 	"sync"
 	"syscall"
@@ -20,8 +21,12 @@ type tap struct {
 	lag   time.Duration
 	stuck chan struct{} // if set, a queue pair is destroyed only once this is closed
 
-	mu    sync.Mutex
-	attrs map[verbs.QPState]verbs.QPAttr
+	ece verbs.ECE // what its queue pairs offer
+
+	mu     sync.Mutex
+	calls  []string     // on queue pairs
+	access verbs.Access // of the latest registration
+	attrs  map[verbs.QPState]verbs.QPAttr
 }
 
 type (
@@ -84,7 +89,31 @@ func (q tapQP) Modify(attr *verbs.QPAttr) error {
 	q.tap.mu.Lock()
 	defer q.tap.mu.Unlock()
 	q.tap.attrs[attr.State] = *attr
+	q.tap.calls = append(q.tap.calls, fmt.Sprint("state ", attr.State))
 	return q.QP.Modify(attr)
+}
+
+func (p tapPD) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
+	p.tap.mu.Lock()
+	defer p.tap.mu.Unlock()
+	p.tap.access = access
+	return p.PD.RegisterMR(mem, access)
+}
+
+func (t *tap) record(call string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.calls = append(t.calls, call)
+}
+
+func (q tapQP) ECE() verbs.ECE {
+	q.tap.record("query")
+	return q.tap.ece
+}
+
+func (q tapQP) SetECE(peer verbs.ECE) error {
+	q.tap.record(fmt.Sprint("set ", peer.Options))
+	return nil
 }
 
 func (q tapQP) Close() error {
@@ -98,7 +127,7 @@ func TestSettingsReachBothQueuePairs(t *testing.T) {
 	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		var dialer, acceptor tap
 		client := w.AddHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 8}, dialer.install, func(c *rdma.Config) {
-			c.RetryCount, c.RNRRetryCount, c.TOS, c.AckTimeout = 5, 4, 104, 67*time.Millisecond
+			c.RetryCount, c.RNRRetryCount, c.TOS, c.AckTimeout = 5, 4, new(uint8(104)), 67*time.Millisecond
 		})
 		server := w.AddHost(simnet.Profile{InitiatorDepth: 16, ResponderResources: 2}, acceptor.install)
 		l := server.ListenAnywhere(t)

@@ -210,7 +210,7 @@ func TestKernelDialFailures(t *testing.T) {
 	Check(t, sendToSink(n.MustDial(t, addr), nil))
 	_, err := n.TryDial(t, netip.AddrPortFrom(guest.Peer(t).PlainAddr, addr.Port()), nil, 0)
 	WantReason(t, err, report.NoRoute, "eth1")
-	l := n.Listen(Protocols, netip.AddrPortFrom(guest.Local(t).PlainAddr, 0), false, nil)
+	l := n.Listen(Protocols, netip.AddrPortFrom(guest.Local(t).PlainAddr, 0), rdma.ListenOptions{})
 	defer l.Close()
 	WantReason(t, l.Live(), report.NoRoute, "eth1")
 	before := measure(t, n)
@@ -219,7 +219,7 @@ func TestKernelDialFailures(t *testing.T) {
 	WantReason(t, errs[99], report.NoListener)
 	for i := range 50 {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i)*300*time.Microsecond)
-		if l, addrs, err := n.Dial(ctx, Protocols[0], netip.AddrPort{}, addr, nil, 0); err == nil {
+		if l, addrs, err := n.Dial(ctx, Protocols[0], addr, rdma.DialOptions{}); err == nil {
 			Check(t, NewEnd(t, l, addrs).Close())
 		}
 		cancel()

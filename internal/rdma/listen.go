@@ -2,11 +2,11 @@ package rdma
 
 import (
 	"errors"
-	"fmt"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
@@ -15,32 +15,35 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-const (
-	// backlog bounds a listener's connections that are being set up or wait
-	// for Accept. The kernel's queue of requests is as long.
-	backlog = 1024
+// backlog bounds a listener's connections that are being set up or wait for
+// Accept. The kernel's queue of requests is as long.
+const backlog = 1024
 
-	// A listener that is not live tries again at doubling intervals.
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 2 * time.Second
-	bareRetry  = 30 * time.Second // the longest on a host that has shown no RDMA
-)
+// ListenOptions are the choices for one listener. The zero value works.
+type ListenOptions struct {
+	// V6Only keeps the IPv6 wildcard from taking IPv4.
+	V6Only bool
+	// Tenant pays for the connections. If it is nil, the Node does.
+	Tenant *quota.Group
+	// IWARP allows iWARP devices, on which listening takes the TCP port.
+	IWARP bool
+}
 
 // A Listener takes RDMA connections on one address. It is a link.Listener.
 type Listener struct {
 	engine    *Engine
 	protocols []Protocol
-	tenant    *quota.Group
-	v6only    bool
+	ListenOptions
 
-	binding   sync.Mutex // held while id is made or closed, and taken before mu
+	binding   sync.Mutex // held while IDs are made or closed, and taken before mu
 	delay     time.Duration
-	sawDevice bool // the host has had a device
+	sawDevice bool // the host has had a device that the listener may use
 
 	mu       sync.Mutex
 	addr     netip.AddrPort
-	id       verbs.ID
-	err      *report.Unavailable // nil while id listens
+	ids      map[netip.Addr]verbs.ID // by the address that each is bound to
+	lost     []verbs.ID              // have stopped listening, and are yet to be closed
+	err      *report.Unavailable     // nil while an ID listens
 	retry    *time.Timer
 	pending  map[*Endpoint]struct{} // the dialer has not committed yet
 	accepted chan link.Accepted
@@ -54,19 +57,19 @@ type Listener struct {
 var _ link.Listener = (*Listener)(nil)
 
 // Listen serves one or more protocols on addr, and offers each request to them in
-// order. Port 0 picks a port. tenant, or if it is nil the Node,
-// pays for the connections. It never fails outright: Live says why dialers
+// order. Port 0 picks a port. It never fails outright: Live says why dialers
 // cannot reach the listener, which tries again where that can help. No device
 // is opened until a request arrives.
-func (e *Engine) Listen(protocols []Protocol, addr netip.AddrPort, v6only bool, tenant *quota.Group) *Listener {
+func (e *Engine) Listen(protocols []Protocol, addr netip.AddrPort, o ListenOptions) *Listener {
 	l := &Listener{
-		engine:    e,
-		protocols: protocols,
-		tenant:    tenant,
-		v6only:    v6only,
-		addr:      unmap(addr),
-		accepted:  make(chan link.Accepted),
-		closing:   make(chan struct{}),
+		engine:        e,
+		protocols:     protocols,
+		ListenOptions: o,
+		ids:           map[netip.Addr]verbs.ID{},
+		err:           errBinding,
+		addr:          unmap(addr),
+		accepted:      make(chan link.Accepted),
+		closing:       make(chan struct{}),
 	}
 	e.use(1)
 	l.bind(true)
@@ -86,6 +89,15 @@ func (l *Listener) Accepted() <-chan link.Accepted { return l.accepted }
 // Live implements link.Listener.
 func (l *Listener) Live() error {
 	l.mu.Lock()
+	ids := slices.Collect(maps.Values(l.ids))
+	l.mu.Unlock()
+	for _, id := range ids {
+		// No event says that the process has become a user who may not use RDMA.
+		if _, err := id.Route(); errors.Is(err, verbs.ErrNoPermission) {
+			l.unbound(id, classify(err))
+		}
+	}
+	l.mu.Lock()
 	err := l.err
 	l.mu.Unlock()
 	if err == nil {
@@ -95,124 +107,6 @@ func (l *Listener) Live() error {
 		return nil
 	}
 	return err
-}
-
-// bind makes one attempt to listen, and sets the time of the next.
-func (l *Listener) bind(first bool) {
-	l.binding.Lock()
-	defer l.binding.Unlock()
-	e := l.engine
-	l.mu.Lock()
-	old, addr, closed := l.id, l.addr, l.closed
-	l.id = nil
-	l.mu.Unlock()
-	e.closeID(old)
-	if closed {
-		return
-	}
-
-	devices := e.listDevices(false)
-	if devices.err != nil && l.sawDevice {
-		devices = e.listDevices(true)
-	}
-	l.sawDevice = l.sawDevice || devices.err == nil
-	err := devices.admits(addr.Addr())
-	if err == nil {
-		err = l.listen(addr)
-	}
-	if err == nil {
-		l.delay = 0
-		if !first {
-			e.emit(report.Event{Kind: report.EventListenerUp, Addr: l.Addr().String()})
-		}
-		return
-	}
-
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.err = err
-	switch {
-	case l.closed, err == errEngineClosed, err.Reason == report.Unsupported:
-		return
-	case addr.Addr().IsLoopback() && (err == errLoopback || !l.sawDevice):
-		return
-	case l.sawDevice:
-		l.delay = min(max(2*l.delay, firstRetry), lastRetry)
-	default:
-		l.delay = min(max(2*l.delay, deviceCacheLife), bareRetry)
-	}
-	l.retryIn(l.delay)
-}
-
-// retryIn schedules bind. The caller holds mu.
-func (l *Listener) retryIn(delay time.Duration) {
-	if l.retry == nil {
-		l.retry = time.AfterFunc(delay, func() { l.bind(false) })
-	} else {
-		l.retry.Reset(delay)
-	}
-}
-
-func (l *Listener) listen(addr netip.AddrPort) *report.Unavailable {
-	e := l.engine
-	if !e.begin() {
-		return errEngineClosed
-	}
-	defer e.tasks.Done()
-	id, err := e.createID(l.handleCMEvent)
-	if err != nil {
-		return classify(err)
-	}
-	// From here on, an event for the ID finds it listed.
-	l.mu.Lock()
-	l.id, l.err = id, errBinding
-	l.mu.Unlock()
-
-	var route verbs.Route
-	if err = id.Bind(addr, l.v6only); err == nil {
-		if err = id.Listen(backlog); err == nil {
-			route, err = id.Route()
-		}
-	}
-	l.mu.Lock()
-	lost := l.err != errBinding
-	if err == nil && !lost {
-		l.addr, l.err = netip.AddrPortFrom(addr.Addr(), route.Local.Port()), nil
-		l.mu.Unlock()
-		return nil
-	}
-	l.id = nil
-	l.mu.Unlock()
-	e.closeID(id)
-
-	switch {
-	case lost:
-		return unavailable(report.NoDevice, "the device of %v has just gone", addr.Addr())
-	case errors.Is(err, syscall.EADDRINUSE) && e.listDevices(false).hasIWARP():
-		return unavailable(report.InUse, "RDMA port %d is taken, and on iWARP a TCP listener on that port takes it too; "+
-			"run iwpmd if the adapter supports it, or set VERBLINE_PATHS=rdma: %w", addr.Port(), err)
-	case errors.Is(err, syscall.EADDRINUSE):
-		return unavailable(report.InUse, "RDMA port %d is taken; the listener takes it once it is free: %w", addr.Port(), err)
-	case errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL):
-		return e.explainRoute(addr.Addr(), addr.Addr(), err)
-	}
-	return classify(fmt.Errorf("listen on %v over RDMA: %w", addr, err))
-}
-
-var errBinding = unavailable(report.Failed, "the listener is binding its address")
-
-// unbound answers the news that id no longer listens.
-func (l *Listener) unbound(id verbs.ID, why *report.Unavailable) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed || id != l.id {
-		return
-	}
-	if l.err == nil {
-		l.retryIn(0)
-		l.engine.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
-	}
-	l.err = why
 }
 
 // Close implements link.Listener.
@@ -227,14 +121,16 @@ func (l *Listener) Close() {
 	if l.retry != nil {
 		l.retry.Stop()
 	}
-	id := l.id
-	l.id, l.err = nil, errListenerClosed
+	l.err = errListenerClosed
 	l.mu.Unlock()
-	l.engine.closeID(id)
+	l.closeIDs(func(netip.Addr) bool { return false })
 	l.binding.Unlock()
 
 	l.feeder.Wait()
 	l.resetUntaken()
 }
 
-var errListenerClosed = &report.Unavailable{Reason: report.Failed, Err: net.ErrClosed}
+var (
+	errBinding        = unavailable(report.Failed, "the listener is binding its address")
+	errListenerClosed = &report.Unavailable{Reason: report.Failed, Err: net.ErrClosed}
+)

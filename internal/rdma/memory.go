@@ -150,8 +150,8 @@ func (m *Memory) Deregister() error {
 func (m *Memory) PinnedOn(d *Device) bool { return m.device == d && !m.revoked.Load() }
 
 func (d *Device) memlockLimit() (limit int64, limited bool) {
-	if d.info.UserSpace {
-		return 0, false
+	if limit := d.engine.config.Memlock; limit > 0 || d.info.UserSpace {
+		return limit, limit > 0
 	}
 	return MemlockLimit()
 }

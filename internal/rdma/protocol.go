@@ -39,6 +39,9 @@ type Needs struct {
 	// until a message arrives. Otherwise the ESTABLISHED event is enough, except
 	// on iWARP, whose listener may never send first.
 	DialerSendsFirst bool
+	// ListenerKnowsProbes says that the peer is a Verbline program, which can be
+	// sent a probe without taking it for a connection.
+	ListenerKnowsProbes bool
 }
 
 // A Session is a protocol's state on one endpoint, and the link that users get.

@@ -91,6 +91,7 @@ func (ep *Endpoint) teardown() {
 		ep.drain()
 	}
 	if ep.unanswered {
+		e.closeID(ep.id) // ends the request, which holds the queue pair
 		ep.destroy()
 	} else {
 		e.throttled(ep.destroy)

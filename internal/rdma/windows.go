@@ -88,7 +88,9 @@ func (d *Device) newWindow(payer *quota.Group, size int, access verbs.Access) *M
 		windowBytes.Add(-int64(size))
 		return nil
 	}
-	m, err := d.newMemory(payer, size, size, access)
+	// A completion announces each write to a ring, and the same bytes are written
+	// again only after they were read, so the order of the writes does not matter.
+	m, err := d.newMemory(payer, size, size, access|verbs.RelaxedOrdering)
 	if err == nil {
 		m.window = limited
 	} else if limited {

@@ -58,7 +58,7 @@ func rdmaPath(t *testing.T) path {
 	rdmatest.Protocols = []rdma.Protocol{native.Protocol{}}
 	w := rdmatest.NewWorld(t, rdmatest.Options{Tune: rdmatest.Unhurried})
 	return func() (link.Link, link.Link) {
-		dialed, _, err := w.Client.Dial(t.Context(), native.Protocol{}, netip.AddrPort{}, w.Listener.Addr(), nil, 0)
+		dialed, _, err := w.Client.Dial(t.Context(), native.Protocol{}, w.Listener.Addr(), rdma.DialOptions{})
 		check(t, err)
 		return dialed, (<-w.Listener.Accepted()).Link
 	}

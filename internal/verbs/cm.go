@@ -26,7 +26,8 @@ type CM interface {
 //
 // After Close, calls fail with os.ErrClosed.
 type ID interface {
-	// SetTOS sets the traffic class, before ResolveRoute.
+	// SetTOS sets the traffic class, before ResolveRoute or Listen. Even 0
+	// overrides the host's default.
 	SetTOS(tos uint8) error
 	// SetAckTimeout sets the code of QPAttr.AckTimeout, before ResolveRoute
 	// or Accept. A requested ID does not inherit its listener's.
@@ -71,13 +72,14 @@ const (
 )
 
 // ConnParams are one side's terms. In an event, the two depths are already
-// swapped to the receiver's view.
+// swapped to the receiver's view. Some iWARP drivers leave them 0.
 type ConnParams struct {
 	QP                 uint32
 	ResponderResources uint8
 	InitiatorDepth     uint8
 	RetryCount         uint8 // the dialer's configures both QPs
 	RNRRetryCount      uint8 // configures the peer's QP
+	ECE                ECE
 	Private            []byte
 }
 

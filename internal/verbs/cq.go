@@ -16,10 +16,11 @@ type CompChannel interface {
 
 // A CQ is a completion queue.
 type CQ interface {
-	// Size is the number of entries granted.
+	// Size is the number of entries that the queue is certain to hold.
 	Size() int
 	// Resize changes the size, or fails with an error that matches
-	// errors.ErrUnsupported. The queue may be in use meanwhile.
+	// errors.ErrUnsupported, as it does wherever a failure could ruin the queue. The
+	// queue may be in use meanwhile.
 	Resize(size int) error
 	// Poll moves waiting entries to into, in one call of the device, without
 	// blocking or allocating.

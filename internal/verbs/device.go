@@ -6,7 +6,10 @@
 // made from. Refusals wrap the errno that the kernel would give.
 package verbs
 
-import "errors"
+import (
+	"errors"
+	"net/netip"
+)
 
 // What may be missing on a host. A driver wraps one of these in an error that
 // names the remedy.
@@ -46,7 +49,15 @@ type DeviceInfo struct {
 	// UserSpace marks a device that runs in this process: neither the memlock
 	// limit nor the rdma cgroup applies to it.
 	UserSpace bool
-	Ports     []Port
+	// Addr is the one address of a UserSpace device.
+	Addr netip.Addr
+	// Driver names the kernel driver of the adapter, such as "mlx5_core". It is
+	// empty for a device that is not hardware.
+	Driver string
+	// HostHasIWARP says that this or another device of the host speaks iWARP, even
+	// one that the process cannot use. The kernel's wildcard listeners reach it.
+	HostHasIWARP bool
+	Ports        []Port
 }
 
 // Port is the state of one port.
@@ -106,6 +117,11 @@ const (
 	RemoteWrite
 	RemoteRead
 	RemoteAtomic
+
+	// RelaxedOrdering lets the adapter reorder its accesses to the memory, if it
+	// can. A completion still follows all earlier data, but WRITEs to the same
+	// bytes may land in either order.
+	RelaxedOrdering Access = 1 << 20
 )
 
 // A PD is a protection domain: a key made in it works on each of its QPs.

@@ -13,6 +13,11 @@ type QP interface {
 	Number() uint32
 	// Inline is the inline size granted, which may differ from the one asked.
 	Inline() int
+	// ECE returns the options that the QP offers or, after SetECE and a Modify,
+	// has agreed to.
+	ECE() ECE
+	// SetECE takes the options of the peer, for the next Modify.
+	SetECE(peer ECE) error
 	Modify(attr *QPAttr) error
 	// PostSend posts requests in order, in one call of the device and without
 	// allocating, and returns how many it took. A full queue is ENOMEM. A slot
@@ -23,6 +28,10 @@ type QP interface {
 	// Close destroys the QP. Its completions may or may not stay in the CQ.
 	Close() error
 }
+
+// ECE, for enhanced connection establishment, is a vendor's options that two
+// adapters negotiate as they connect. The zero value is none.
+type ECE struct{ Vendor, Options uint32 }
 
 // Opcode is the operation of a send request, numbered as ibv_wr_opcode.
 type Opcode uint32

@@ -34,7 +34,7 @@ func (p Protocol) NewSession(ep *rdma.Endpoint) (rdma.Session, rdma.Needs) {
 	if ep.Dialed() {
 		c.identity, c.ackDue = rand.Uint64(), true // the first frame commits the dialer
 	}
-	return c, rdma.Needs{Sends: sendDepth, Receives: receiveDepth, ReceiveSize: frameSize, Reads: true, DialerSendsFirst: true}
+	return c, rdma.Needs{Sends: sendDepth, Receives: receiveDepth, ReceiveSize: frameSize, Reads: true, DialerSendsFirst: true, ListenerKnowsProbes: true}
 }
 
 // CheckRequest implements rdma.Protocol.

@@ -196,7 +196,7 @@ func TestVersion1PeerGetsNoExtension(t *testing.T) {
 
 // dialLink returns a bare link, which the test ends.
 func dialLink(t *testing.T, w *World) link.Link {
-	l, _, err := w.Client.Dial(t.Context(), Protocol{}, netip.AddrPort{}, w.Listener.Addr(), nil, 0)
+	l, _, err := w.Client.Dial(t.Context(), Protocol{}, w.Listener.Addr(), rdma.DialOptions{IWARP: true})
 	Check(t, err)
 	t.Cleanup(func() { link.Discard(l) })
 	return l
@@ -338,7 +338,7 @@ func TestAcceptedLinksHaveDistinctAddresses(t *testing.T) {
 	Simulate(t, Options{Tune: func(c *rdma.Config) { c.Remotes = &remotes }}, func(t *testing.T, w *World) {
 		from := netip.AddrPortFrom(w.Client.Addr, 40000)
 		connect := func() (a, b End) {
-			l, addrs, err := w.Client.Dial(t.Context(), Protocol{}, from, w.Listener.Addr(), nil, 0)
+			l, addrs, err := w.Client.Dial(t.Context(), Protocol{}, w.Listener.Addr(), rdma.DialOptions{Local: from})
 			Check(t, err)
 			a, b = NewEnd(t, l, addrs), Accept(t, w.Listener)
 			if a.LocalAddr().String() != b.RemoteAddr().String() {

@@ -21,9 +21,12 @@ import (
 )
 
 func TestConformance(t *testing.T) {
-	for _, name := range []string{"iWARP", "depth 4"} {
+	worlds := map[string]Options{"depth 4": Profiles["depth 4"]}
+	for name, profile := range simnet.Adapters {
+		worlds[name] = Both(profile)
+	}
+	for name, o := range worlds {
 		t.Run(name, func(t *testing.T) {
-			o := Profiles[name]
 			o.Tune = Unhurried
 			w := NewWorld(t, o)
 			Conform(t, w.Client.Node, w.Listener)

@@ -40,6 +40,9 @@ func (d Domain) Register(mem []byte, rights link.Rights) (link.Registration, err
 			access |= verbs.RemoteAtomic
 		}
 	}
+	if access&verbs.LocalWrite == 0 { // no two writes can then change places
+		access |= verbs.RelaxedOrdering
+	}
 	memory, err := d.Device.Register(mem, access)
 	if err != nil {
 		return nil, err

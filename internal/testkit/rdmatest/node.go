@@ -96,7 +96,7 @@ func (n *Node) ListenAnywhere(t testing.TB) *rdma.Listener {
 // ListenOn listens until the test ends.
 func (n *Node) ListenOn(t testing.TB, addr netip.AddrPort) *rdma.Listener {
 	t.Helper()
-	l := n.Listen(n.Protocols, addr, false, nil)
+	l := n.Listen(n.Protocols, addr, rdma.ListenOptions{IWARP: true})
 	t.Cleanup(l.Close)
 	Check(t, l.Live())
 	return l
@@ -126,7 +126,7 @@ func NewEnd(t testing.TB, l link.Link, addrs link.Addrs) End {
 
 // TryDial dials, and returns the error.
 func (n *Node) TryDial(t testing.TB, to netip.AddrPort, tenant *quota.Group, fallbackDelay time.Duration) (End, error) {
-	l, addrs, err := n.Dial(t.Context(), n.Protocols[0], netip.AddrPort{}, to, tenant, fallbackDelay)
+	l, addrs, err := n.Dial(t.Context(), n.Protocols[0], to, rdma.DialOptions{Tenant: tenant, FallbackDelay: fallbackDelay, IWARP: true})
 	if err != nil {
 		return End{}, err
 	}

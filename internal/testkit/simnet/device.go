@@ -27,7 +27,7 @@ func OnSocket(addr netip.Addr, profile Profile) (*Device, error) {
 }
 
 func start(addr netip.Addr, profile Profile, o softroce.Options) (_ *Device, err error) {
-	d := new(Device)
+	d := &Device{hooks: hooks{driver: profile.Driver}}
 	o.Profile, o.Hooks = profile, &d.hooks
 	if d.Driver, err = softroce.Start(addr, o); err != nil {
 		return nil, err
@@ -36,6 +36,29 @@ func start(addr netip.Addr, profile Profile, o softroce.Options) (_ *Device, err
 }
 
 func (d *Device) locked(change func(softroce.State)) { softroce.WithState(d.Driver, change) }
+
+// StandIn makes the next Node whose Config.SoftRoCE is d's address run on d. That
+// Node closes d.
+func (d *Device) StandIn() netip.Addr {
+	softroce.StandIns.Store(d.Addr(), d.Driver)
+	return d.Addr()
+}
+
+// SetMemlock refuses, with ENOMEM, the registrations and queues that would pin
+// more than limit bytes in all.
+func (d *Device) SetMemlock(limit int) { d.locked(func(softroce.State) { d.hooks.memlock = limit }) }
+
+// RewriteEvents shows each event of the connection manager to rewrite, which may
+// change it, and must not block or call the device.
+func (d *Device) RewriteEvents(rewrite func(*verbs.CMEvent)) {
+	d.locked(func(softroce.State) { d.hooks.rewrite = rewrite })
+}
+
+// Listeners counts the IDs that listen. On an iWARP adapter, each takes a TCP port.
+func (d *Device) Listeners() (n int) {
+	d.locked(func(s softroce.State) { n = s.Listeners() })
+	return n
+}
 
 // Live counts the objects that have been made and not closed.
 func (d *Device) Live() (live Objects) {

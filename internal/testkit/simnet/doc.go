@@ -10,7 +10,8 @@
 //	network.Blackhole(b.Addr(), true)
 //
 // A [Profile] makes a device as limited as some adapter, also on a real socket
-// ([OnSocket]). The methods of [Device] make things go wrong while it runs:
+// ([OnSocket]). [Adapters] has the profiles of real ones.
+// The methods of [Device] make things go wrong while it runs:
 //
 //	a.Inject(verbs.AsyncEvent{Type: verbs.QPFatal, QP: a.QPs()[0]})
 //	a.Inject(verbs.AsyncEvent{Type: verbs.CQError, CQ: a.CQs()[0]})

@@ -136,6 +136,12 @@ struct vl_qp_attr {
 	uint8_t skip6[7];
 };
 
+struct vl_ece {
+	uint32_t vendor_id;
+	uint32_t options;
+	uint32_t comp_mask;
+};
+
 // The library allocates these, so they end at the last field used.
 
 struct vl_device {
@@ -195,6 +201,7 @@ struct vl_pd;
 // Each VL_X is IBV_X.
 enum {
 	VL_QPT_RC = 2,
+	VL_ACCESS_RELAXED_ORDERING = 1 << 20,
 	VL_PORT_ACTIVE = 4,
 	VL_WC_SUCCESS = 0,
 	VL_WC_WITH_IMM = 2,

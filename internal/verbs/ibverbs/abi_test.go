@@ -90,7 +90,7 @@ func (c *claims) commands() {
 		"rdma_ucm_resolve_addr": resolveAddr{}, "rdma_ucm_query_addr_resp": queryAddrResp{},
 		"rdma_ucm_conn_param": connParam{}, "rdma_ucm_connect": connect{}, "rdma_ucm_accept": accept{},
 		"rdma_ucm_reject": reject{}, "rdma_ucm_set_option": setOption{}, "rdma_ucm_event_resp": eventResp{},
-		"ib_uverbs_qp_attr": qpAttr{},
+		"rdma_ucm_migrate_id": request{}, "rdma_ucm_ece": ece{}, "ib_uverbs_qp_attr": qpAttr{},
 	} {
 		goType := reflect.TypeOf(value)
 		c.that("sizeof(struct %s) == %d", name, goType.Size())
@@ -108,12 +108,13 @@ func (c *claims) constants() {
 			"CREATE_ID": cmdCreateID, "DESTROY_ID": cmdDestroyID, "RESOLVE_ROUTE": cmdResolveRoute, "CONNECT": cmdConnect,
 			"LISTEN": cmdListen, "ACCEPT": cmdAccept, "REJECT": cmdReject, "DISCONNECT": cmdDisconnect,
 			"INIT_QP_ATTR": cmdInitQPAttr, "GET_EVENT": cmdGetEvent, "SET_OPTION": cmdSetOption, "NOTIFY": cmdNotify,
-			"QUERY": cmdQuery, "BIND": cmdBind, "RESOLVE_ADDR": cmdResolveAddr,
+			"QUERY": cmdQuery, "MIGRATE_ID": cmdMigrateID, "BIND": cmdBind, "RESOLVE_ADDR": cmdResolveAddr,
 		},
 		"RDMA_": {"PS_TCP": portSpaceTCP, "OPTION_ID_TOS": optionTOS, "OPTION_ID_AFONLY": optionFamilyOnly, "OPTION_ID_ACK_TIMEOUT": optionAckTimeout},
 		"IBV_": {
 			"ACCESS_LOCAL_WRITE": verbs.LocalWrite, "ACCESS_REMOTE_WRITE": verbs.RemoteWrite, "ACCESS_REMOTE_READ": verbs.RemoteRead,
-			"ACCESS_REMOTE_ATOMIC": verbs.RemoteAtomic, "WR_RDMA_WRITE": verbs.Write, "WR_RDMA_WRITE_WITH_IMM": verbs.WriteImmediate, "WR_SEND": verbs.Send, "WR_RDMA_READ": verbs.Read,
+			"ACCESS_RELAXED_ORDERING": verbs.RelaxedOrdering,
+			"ACCESS_REMOTE_ATOMIC":    verbs.RemoteAtomic, "WR_RDMA_WRITE": verbs.Write, "WR_RDMA_WRITE_WITH_IMM": verbs.WriteImmediate, "WR_SEND": verbs.Send, "WR_RDMA_READ": verbs.Read,
 			"WR_ATOMIC_CMP_AND_SWP": verbs.CompareSwap, "WR_ATOMIC_FETCH_AND_ADD": verbs.FetchAdd, "SEND_FENCE": verbs.Fence,
 			"SEND_SIGNALED": verbs.Signaled, "SEND_INLINE": verbs.Inline, "QPS_INIT": verbs.StateInit, "QPS_RTR": verbs.StateRTR,
 			"QPS_RTS": verbs.StateRTS, "QPS_ERR": verbs.StateError, "MTU_256": mtuCode(256), "MTU_4096": mtuCode(4096),

@@ -1,10 +1,15 @@
+//go:build cgo
+
 package ibverbs
 
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"math"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -16,13 +21,12 @@ import (
 type cm struct {
 	host host
 	list lister
-	// Destroying an id can wait for the network, so it has a semaphore of its own.
-	calls, destroys semaphore
+	// Destroying an id can wait for the network, as can a connect, so each has a
+	// semaphore of its own.
+	calls, destroys, connects semaphore
 
-	// closing is held shared for each command, so that none is written to a
-	// descriptor that has been closed and reused.
-	closing sync.RWMutex
-	fd      int // -1 once closed
+	file     *cmFile
+	failures eventQueue // of connects in the background
 
 	// The kernel reuses its numbers at once, so events name an id by a uid that is never reused.
 	mu      sync.Mutex
@@ -30,25 +34,37 @@ type cm struct {
 	lastUID uint64
 
 	namesMu sync.Mutex
-	names   map[identity]string // keyed without the name
+	names   map[identity]knownDevice // keyed without the name
+}
+
+type knownDevice struct {
+	name  string
+	iwarp bool
 }
 
 func openCM(h host, list lister) (verbs.CM, error) {
 	path := h.node("rdma_cm")
-	fd, err := unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	for err == unix.EINTR {
-		fd, err = unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	}
+	fd, err := openNode(path)
 	if err != nil {
 		if _, cause := h.usable(list); cause != nil {
 			return nil, cause
 		}
 		return nil, nodeError(path, "rdma_ucm", err)
 	}
-	return &cm{
-		host: h, list: list, calls: newSemaphore(), destroys: newSemaphore(), fd: fd,
-		ids: make(map[uint64]*id), names: make(map[identity]string),
-	}, nil
+	c := &cm{
+		host: h, list: list, calls: newSemaphore(), destroys: newSemaphore(), connects: make(semaphore, maxConnects),
+		ids: make(map[uint64]*id), names: make(map[identity]knownDevice),
+	}
+	if c.file, err = newCMFile(path, fd, c.numbers); err != nil {
+		return nil, err
+	}
+	if c.failures.eventfd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK|unix.EFD_SEMAPHORE); err != nil {
+		return nil, errors.Join(os.NewSyscallError("eventfd", err), c.file.close())
+	}
+	if err := c.file.watch(c.failures.eventfd); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
 }
 
 // pinned holds memory whose address travels inside a command as a number, where
@@ -64,50 +80,50 @@ func pin[T any](l *pinned, p *T) uint64 {
 	return uint64(uintptr(unsafe.Pointer(p)))
 }
 
-// send writes one command, and unpins l, which may be nil.
-func send[T any](c *cm, name string, cmd command, body T, l *pinned) error {
-	message := struct {
+// encode returns the message for a command, which p pins as well.
+func encode[T any](cmd command, body T, p *pinned) []byte {
+	message := &struct {
 		header header
 		body   T
-	}{header{command: cmd, in: uint16(unsafe.Sizeof(body))}, body}
-	if l != nil {
-		message.header.out = l.size
-		defer l.pinner.Unpin()
-	}
-	return c.write(name, unsafe.Slice((*byte)(unsafe.Pointer(&message)), unsafe.Sizeof(message)))
+	}{header{command: cmd, in: uint16(unsafe.Sizeof(body)), out: p.size}, body}
+	p.pinner.Pin(message)
+	return unsafe.Slice((*byte)(unsafe.Pointer(message)), unsafe.Sizeof(*message))
 }
 
-func (c *cm) write(name string, message []byte) error {
-	c.closing.RLock()
-	defer c.closing.RUnlock()
-	if c.fd < 0 {
-		return os.ErrClosed
+// send writes one command, and unpins p, which may be nil.
+func send[T any](c *cm, name string, cmd command, body T, p *pinned) error {
+	if p == nil {
+		p = new(pinned)
 	}
-	_, err := unix.Write(c.fd, message)
-	for err == unix.EINTR {
-		_, err = unix.Write(c.fd, message)
+	defer p.pinner.Unpin()
+	err := c.file.write(encode(cmd, body, p), nil)
+	if errno, ok := err.(unix.Errno); ok { //nolint:errorlint // other errors already say what failed
+		return os.NewSyscallError(name, errno)
 	}
-	// Binding has an EACCES of its own, for a port below 1024.
-	if err == unix.EACCES && name != "rdma_bind_addr" {
-		return fmt.Errorf("%w: %w: the kernel refuses a process whose credentials have changed; start it as its final user",
-			verbs.ErrNoPermission, os.NewSyscallError(name, err))
-	}
-	return os.NewSyscallError(name, err)
+	return err
 }
 
-func (c *cm) Subscribe(func()) int {
-	c.closing.RLock()
-	defer c.closing.RUnlock()
-	return c.fd
-}
+func (c *cm) Subscribe(func()) int { return c.file.epoll }
 
-func (c *cm) newID() *id {
+// unnumbered is the number of an ID that the kernel has not made yet.
+const unnumbered = math.MaxUint32
+
+func (c *cm) newID(number uint32) *id {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.lastUID++
-	i := &id{cm: c, uid: c.lastUID}
+	i := &id{cm: c, uid: c.lastUID, number: number}
 	c.ids[i.uid] = i
 	return i
+}
+
+func (c *cm) numbers() (all []uint32) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, i := range c.ids {
+		all = append(all, i.number)
+	}
+	return all
 }
 
 func (c *cm) find(uid uint64) *id {
@@ -125,18 +141,20 @@ func (c *cm) forget(i *id) {
 func (c *cm) CreateID() (verbs.ID, error) {
 	c.calls.acquire()
 	defer c.calls.release()
-	i := c.newID()
+	i := c.newID(unnumbered)
 	var l pinned
-	number := new(uint32)
-	if err := send(c, "rdma_create_id", cmdCreateID, createID{uid: i.uid, response: pin(&l, number), portSpace: portSpaceTCP}, &l); err != nil {
+	// The kernel stores the number during the command, so no reopening can miss the ID.
+	if err := send(c, "rdma_create_id", cmdCreateID, createID{uid: i.uid, response: pin(&l, &i.number), portSpace: portSpaceTCP}, &l); err != nil {
 		c.forget(i)
 		return nil, err
 	}
-	i.number = *number
 	return i, nil
 }
 
 func (c *cm) NextEvent() (verbs.CMEvent, bool, error) {
+	if event, ok := c.failures.next(); ok {
+		return event, true, nil
+	}
 	for raw := new(eventResp); ; {
 		var l pinned
 		if err := send(c, "rdma_get_cm_event", cmdGetEvent, pin(&l, raw), &l); errors.Is(err, unix.EAGAIN) {
@@ -145,10 +163,11 @@ func (c *cm) NextEvent() (verbs.CMEvent, bool, error) {
 			return verbs.CMEvent{}, false, err
 		}
 		event := verbs.CMEvent{Type: raw.event, Status: int(raw.status), Params: raw.param.decode()}
+		event.Params.ECE = verbs.ECE(raw.ece)
 		owner := c.find(raw.uid)
 		if raw.event == verbs.ConnectRequest {
-			requested := c.newID()
-			requested.number = raw.id
+			requested := c.newID(raw.id)
+			c.file.adopt(raw.id)
 			if owner == nil {
 				_ = requested.Close() // which rejects it
 				continue
@@ -163,42 +182,42 @@ func (c *cm) NextEvent() (verbs.CMEvent, bool, error) {
 	}
 }
 
-// deviceName finds a device by the kernel's index or, on an old system, by its
+// device finds a device by the kernel's index or, on an old system, by its
 // GUID. The index comes first since functions of one adapter can share a GUID.
-func (c *cm) deviceName(guid uint64, index int32) (string, error) {
+func (c *cm) device(guid uint64, index int32) (knownDevice, error) {
 	c.namesMu.Lock()
 	defer c.namesMu.Unlock()
 	key := identity{guid: guid, index: index}
-	if name, ok := c.names[key]; ok && unix.Access(c.host.class("infiniband", name), unix.F_OK) == nil {
-		return name, nil
+	if d, ok := c.names[key]; ok && unix.Access(c.host.class("infiniband", d.name), unix.F_OK) == nil {
+		return d, nil
 	}
 	known, err := c.list()
 	if err != nil {
-		return "", err
+		return knownDevice{}, err
 	}
 	for _, device := range known {
 		if byIndex := index >= 0 && device.index >= 0; byIndex && device.index == index || !byIndex && device.guid == guid {
-			c.names[key] = device.name
-			return device.name, nil
+			c.names[key] = knownDevice{device.name, c.host.describe(device.name).Transport == verbs.IWARP}
+			return c.names[key], nil
 		}
 	}
 	// The route leads to a device that the library does not list: say why.
 	candidates, _ := c.host.survey(c.list)
 	for _, device := range candidates {
 		if device.info.GUID == guid && device.err != nil {
-			return "", device.err
+			return knownDevice{}, device.err
 		}
 	}
-	return "", fmt.Errorf("%w with GUID %016x: %w", verbs.ErrNoDevice, guid, unix.ENODEV)
+	return knownDevice{}, fmt.Errorf("%w with GUID %016x: %w", verbs.ErrNoDevice, guid, unix.ENODEV)
 }
 
 func (c *cm) Close() error {
-	c.closing.Lock()
-	defer c.closing.Unlock()
-	if c.fd < 0 {
-		return os.ErrClosed
+	c.mu.Lock()
+	ids := slices.Collect(maps.Values(c.ids))
+	c.mu.Unlock()
+	for _, i := range ids {
+		i.cancelConnect()
 	}
-	fd := c.fd
-	c.fd = -1
-	return os.NewSyscallError("close", unix.Close(fd))
+	c.failures.close()
+	return c.file.close()
 }

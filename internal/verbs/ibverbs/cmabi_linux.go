@@ -31,6 +31,7 @@ const (
 	cmdGetEvent     command = 12
 	cmdSetOption    command = 14
 	cmdNotify       command = 15
+	cmdMigrateID    command = 18
 	cmdQuery        command = 19
 	cmdBind         command = 20
 	cmdResolveAddr  command = 21
@@ -110,17 +111,25 @@ type connParam struct {
 	valid              uint8 `c:"valid"`
 }
 
+// ece is a verbs.ECE. Kernels that do not know it leave it out.
+type ece struct {
+	Vendor  uint32 `c:"vendor_id"`
+	Options uint32 `c:"attr_mod"`
+}
+
 type connect struct {
 	param connParam `c:"conn_param"`
 	id    uint32    `c:"id"`
-	_     [3]uint32
+	_     uint32
+	ece   ece `c:"ece"`
 }
 
 type accept struct {
 	uid   uint64    `c:"uid"`
 	param connParam `c:"conn_param"`
 	id    uint32    `c:"id"`
-	_     [3]uint32
+	_     uint32
+	ece   ece `c:"ece"`
 }
 
 type reject struct {
@@ -144,7 +153,8 @@ type eventResp struct {
 	event  verbs.CMType `c:"event"`
 	status int32        `c:"status"`
 	param  connParam    `c:"param.conn"`
-	_      [44]byte
+	_      [36]byte
+	ece    ece `c:"ece"`
 }
 
 // qpAttr is ib_uverbs_qp_attr.
@@ -203,12 +213,13 @@ func (a *qpAttr) decode(state verbs.QPState) verbs.QPAttr {
 	}
 }
 
-// mtuBytes decodes an MTU: 1 is 256 bytes and 5 is 4096. 0 stays 0.
+// mtuBytes decodes an MTU: 1 is 256 bytes and 5 is 4096. Omni-Path adds 6 and 7,
+// and its driver treats both as 8192. Any other code gives 0.
 func mtuBytes(code uint32) int {
-	if code < 1 || code > 5 {
+	if code < 1 || code > 7 {
 		return 0
 	}
-	return 128 << code
+	return 128 << min(code, 6)
 }
 
 func mtuCode(bytes int) uint32 { return uint32(bits.Len(uint(bytes) >> 8)) }

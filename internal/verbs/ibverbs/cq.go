@@ -100,6 +100,10 @@ type cq struct {
 	handle *C.struct_vl_cq
 	key    C.uintptr_t
 
+	// polling is set for erdma, whose provider frees a QP without the lock under
+	// which a poll looks it up. It keeps Poll and the QP's Close apart.
+	polling *sync.Mutex
+
 	resizing sync.Mutex
 	size     atomic.Int32 // stored under resizing, loaded by Size
 }
@@ -122,7 +126,11 @@ func (d *device) CreateCQ(size int, notify verbs.CompChannel, vector int) (verbs
 		return nil, err
 	}
 	q := &cq{device: d, handle: handle, key: key}
-	q.size.Store(int32(handle.cqe))
+	if d.info.Driver == "erdma" {
+		q.polling = new(sync.Mutex)
+	}
+	// The provider may report more, but bnxt_re needs the surplus for itself.
+	q.size.Store(int32(size))
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.cqs[key] = q
@@ -137,8 +145,13 @@ func (d *device) findCQ(key C.uintptr_t) *cq {
 
 func (q *cq) Size() int { return int(q.size.Load()) }
 
-// Resize needs no mapping of errors: EOPNOTSUPP and ENOSYS match errors.ErrUnsupported.
+// Resize goes only to providers that are known to leave the queue intact if the
+// kernel refuses: mlx5 and Soft-RoCE. Broadcom's frees the live ring, and the next
+// poll crashes. EOPNOTSUPP and ENOSYS also match errors.ErrUnsupported.
 func (q *cq) Resize(size int) error {
+	if info := q.device.info; !info.IsMLX5() && (info.Driver != "" || info.Transport != verbs.RoCE) {
+		return fmt.Errorf("resize a CQ on %s: %w", info.Name, errors.ErrUnsupported)
+	}
 	if size < 1 || size > math.MaxInt32 {
 		return os.NewSyscallError("ibv_resize_cq", unix.EINVAL)
 	}
@@ -146,7 +159,7 @@ func (q *cq) Resize(size int) error {
 	defer q.resizing.Unlock()
 	err := q.device.control("ibv_resize_cq", func() C.int { return C.vl_resize_cq(q.handle, C.int(size)) })
 	if err == nil {
-		q.size.Store(int32(q.handle.cqe))
+		q.size.Store(int32(size))
 	}
 	return err
 }
@@ -154,6 +167,10 @@ func (q *cq) Resize(size int) error {
 func (q *cq) address() C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(q.handle))) }
 
 func (q *cq) Poll(into []verbs.Completion) (int, error) {
+	if q.polling != nil {
+		q.polling.Lock()
+		defer q.polling.Unlock()
+	}
 	result := C.vl_poll(q.address(), (*C.vl_completion)(unsafe.Pointer(unsafe.SliceData(into))), C.int(len(into)))
 	return int(result.count), failure("ibv_poll_cq", result.error)
 }

@@ -1,3 +1,5 @@
+//go:build cgo
+
 package ibverbs
 
 import (
@@ -22,8 +24,9 @@ type id struct {
 	number uint32 // the kernel's
 
 	// mu is held for each command, so that none reaches a later owner of number.
-	mu     sync.Mutex
-	closed bool
+	mu         sync.Mutex
+	closed     bool
+	connecting *blockingCall // see connectInBackground
 }
 
 // call sends a command about an id, unless that has been closed.
@@ -98,17 +101,24 @@ func (i *id) ResolveRoute(timeout time.Duration) error {
 }
 
 func (i *id) Route() (verbs.Route, error) {
+	route, _, err := i.route()
+	return route, err
+}
+
+func (i *id) route() (_ verbs.Route, iwarp bool, _ error) {
 	var l pinned
 	raw := &queryAddrResp{index: -1}
 	err := call(i, "rdma_query_addr", cmdQuery, request{response: pin(&l, raw), id: i.number}, &l)
 	if err != nil {
-		return verbs.Route{}, err
+		return verbs.Route{}, false, err
 	}
 	route := verbs.Route{Port: raw.port, Local: raw.local.get(), Remote: raw.remote.get()}
+	var device knownDevice
 	if raw.port != 0 { // ports count from 1, whereas a GUID can be 0
-		route.Device, err = i.cm.deviceName(binary.BigEndian.Uint64(raw.guid[:]), raw.index)
+		device, err = i.cm.device(binary.BigEndian.Uint64(raw.guid[:]), raw.index)
 	}
-	return route, err
+	route.Device = device.name
+	return route, device.iwarp, err
 }
 
 func (i *id) QPAttr(state verbs.QPState) (verbs.QPAttr, error) {
@@ -131,7 +141,23 @@ func (i *id) Connect(params verbs.ConnParams) error {
 	if err := checkPrivate(params.Private, verbs.MaxConnectData); err != nil {
 		return err
 	}
-	return call(i, "rdma_connect", cmdConnect, connect{param: encodeParams(params), id: i.number}, nil)
+	cmd := connect{param: encodeParams(params), id: i.number, ece: ece(params.ECE)}
+	if _, iwarp, err := i.route(); err != nil {
+		return err
+	} else if iwarp {
+		return i.connectInBackground(cmd)
+	}
+	return call(i, "rdma_connect", cmdConnect, cmd, nil)
+}
+
+func (i *id) cancelConnect() {
+	i.mu.Lock()
+	call := i.connecting
+	i.connecting = nil
+	i.mu.Unlock()
+	if call != nil {
+		call.cancel()
+	}
 }
 
 // Accept gives the kernel the uid. Until then it drops this id's events, and
@@ -140,7 +166,7 @@ func (i *id) Accept(params verbs.ConnParams) error {
 	if err := checkPrivate(params.Private, verbs.MaxAcceptData); err != nil {
 		return err
 	}
-	return call(i, "rdma_accept", cmdAccept, accept{uid: i.uid, param: encodeParams(params), id: i.number}, nil)
+	return call(i, "rdma_accept", cmdAccept, accept{uid: i.uid, param: encodeParams(params), id: i.number, ece: ece(params.ECE)}, nil)
 }
 
 func (i *id) Establish() error {
@@ -175,7 +201,8 @@ func (i *id) Close() error {
 	if closed {
 		return os.ErrClosed
 	}
-	i.cm.forget(i)
+	i.cancelConnect()
+	defer i.cm.forget(i)
 	i.cm.destroys.acquire()
 	defer i.cm.destroys.release()
 	var l pinned

@@ -20,13 +20,6 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func descriptors() (open []string) {
 	for _, fd := range entries("/proc/self/fd") {
 		if target, _ := os.Readlink("/proc/self/fd/" + fd); strings.Contains(target, "infiniband") {

@@ -30,6 +30,7 @@ var (
 
 type qp struct {
 	device *device
+	cq     *cq
 	handle *C.struct_vl_qp
 	number uint32
 	inline int
@@ -57,11 +58,25 @@ func (p *pd) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	if err := p.device.control("ibv_create_qp", func() C.int { return C.vl_create_qp(p.handle, &attr, &handle) }); err != nil {
 		return nil, err
 	}
-	return &qp{p.device, handle, uint32(handle.qp_num), int(attr.cap.max_inline_data)}, nil
+	return &qp{p.device, queue, handle, uint32(handle.qp_num), int(attr.cap.max_inline_data)}, nil
 }
 
 func (q *qp) Number() uint32 { return q.number }
 func (q *qp) Inline() int    { return q.inline }
+
+func (q *qp) ECE() verbs.ECE {
+	own := C.vl_query_ece(q.handle)
+	return verbs.ECE{Vendor: uint32(own.vendor_id), Options: uint32(own.options)}
+}
+
+// SetECE turns every option off for a peer that has none, or another vendor's.
+func (q *qp) SetECE(peer verbs.ECE) error {
+	ece := C.struct_vl_ece{vendor_id: C.uint32_t(q.ECE().Vendor)}
+	if uint32(ece.vendor_id) == peer.Vendor {
+		ece.options = C.uint32_t(peer.Options)
+	}
+	return failure("ibv_set_ece", C.vl_set_ece(q.handle, ece))
+}
 
 func (q *qp) Modify(a *verbs.QPAttr) error {
 	attr := C.struct_vl_qp_attr{
@@ -113,5 +128,11 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
 }
 
 func (q *qp) Close() error {
-	return q.device.destroy("ibv_destroy_qp", func() C.int { return C.vl_destroy_qp(q.handle) })
+	return q.device.destroy("ibv_destroy_qp", func() C.int {
+		if polling := q.cq.polling; polling != nil {
+			polling.Lock()
+			defer polling.Unlock()
+		}
+		return C.vl_destroy_qp(q.handle)
+	})
 }

@@ -37,11 +37,19 @@ enum { BATCH = 128 };
 	X(int, modify_qp, struct vl_qp *, struct vl_qp_attr *, int) \
 	X(int, destroy_qp, struct vl_qp *)
 
+// OPTIONAL lists those that old releases lack, and which are then NULL.
+#define OPTIONAL(X) \
+	X(int, get_device_index, struct vl_device *) \
+	X(struct vl_mr *, reg_mr_iova2, struct vl_pd *, void *, size_t, uint64_t, unsigned) \
+	X(int, query_ece, struct vl_qp *, struct vl_ece *) \
+	X(int, set_ece, struct vl_qp *, struct vl_ece *) \
+	X(int, cmd_post_send, struct vl_qp *, struct vl_send_wr *, struct vl_send_wr **)
+
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
 static struct {
 	FUNCTIONS(DECLARE)
-	int (*get_device_index)(struct vl_device *); // NULL in old releases
-	bool *allow_destroy;                         // the library's flag, or NULL to leave it alone
+	OPTIONAL(DECLARE)
+	bool *allow_destroy; // the library's flag, or NULL to leave it alone
 } ibv;
 
 int vl_load(const char *name, bool allow_destroy, char *reason, size_t size)
@@ -51,7 +59,8 @@ int vl_load(const char *name, bool allow_destroy, char *reason, size_t size)
 		goto failed;
 #define RESOLVE(result, name, ...) if (!(ibv.name = dlsym(library, "ibv_" #name))) goto failed;
 	FUNCTIONS(RESOLVE)
-	ibv.get_device_index = dlsym(library, "ibv_get_device_index");
+#define LOOK_UP(result, name, ...) ibv.name = dlsym(library, "ibv_" #name);
+	OPTIONAL(LOOK_UP)
 	ibv.allow_destroy = allow_destroy ? dlsym(library, "verbs_allow_disassociate_destroy") : NULL;
 	return 0;
 failed:
@@ -136,7 +145,22 @@ int vl_destroy_qp(struct vl_qp *qp) { CALL(ibv.destroy_qp(qp)) }
 
 int vl_reg_mr(struct vl_pd *pd, uintptr_t addr, size_t length, int access, struct vl_mr **mr)
 {
-	CREATE(mr, ibv.reg_mr(pd, (void *)addr, length, access))
+	// Only the newer call drops relaxed ordering for a kernel that would refuse it.
+	if (access & VL_ACCESS_RELAXED_ORDERING && ibv.reg_mr_iova2)
+		CREATE(mr, ibv.reg_mr_iova2(pd, (void *)addr, length, addr, access))
+	CREATE(mr, ibv.reg_mr(pd, (void *)addr, length, access & ~VL_ACCESS_RELAXED_ORDERING))
+}
+
+struct vl_ece vl_query_ece(struct vl_qp *qp)
+{
+	struct vl_ece ece = {0};
+	return ibv.query_ece && !ibv.query_ece(qp, &ece) ? ece : (struct vl_ece){0};
+}
+
+int vl_set_ece(struct vl_qp *qp, struct vl_ece ece)
+{
+	int error = ibv.set_ece ? error_of(ibv.set_ece(qp, &ece)) : 0;
+	return error == EOPNOTSUPP ? 0 : error;
 }
 
 int vl_create_cq(struct vl_context *context, int size, uintptr_t key, struct vl_comp_channel *channel, int vector, struct vl_cq **cq)
@@ -214,6 +238,10 @@ vl_batch vl_post_send(uintptr_t handle, const vl_send *requests, int count)
 		}
 		struct vl_send_wr *refused = wrs; // NULL if all were queued and the doorbell failed
 		result.error = error_of(qp->context->ops.post_send(qp, wrs, &refused));
+		// Soft-RoCE's doorbell is a write, which the kernel refuses once the process has
+		// changed its user. The library's own command for it is an ioctl, which works.
+		if (result.error == EACCES && !refused && ibv.cmd_post_send)
+			result.error = error_of(ibv.cmd_post_send(qp, NULL, &refused));
 		result.count += result.error && refused ? refused - wrs : n;
 	}
 	return result;

@@ -59,6 +59,16 @@ int vl_create_qp(struct vl_pd *pd, struct vl_qp_init_attr *attr, struct vl_qp **
 int vl_modify_qp(struct vl_qp *qp, struct vl_qp_attr *attr, int mask);
 int vl_destroy_qp(struct vl_qp *qp);
 
+// These do nothing where the library or the adapter has no ECE.
+struct vl_ece vl_query_ece(struct vl_qp *qp);
+int vl_set_ece(struct vl_qp *qp, struct vl_ece ece);
+
+// vl_start_write has a new child of the calling thread write message, which must
+// stay in place until vl_finish_write has returned the result of that write.
+struct vl_write;
+int vl_start_write(int fd, uintptr_t message, size_t size, struct vl_write **job);
+int vl_finish_write(struct vl_write *job);
+
 // These fetch and acknowledge one event. The cq of an event is the CQ's key.
 vl_event vl_next_async(struct vl_context *context);
 vl_event vl_next_notification(uintptr_t channel);

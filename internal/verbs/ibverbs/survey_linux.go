@@ -50,6 +50,10 @@ func (h host) survey(list lister) ([]candidate, error) {
 		info := h.describe(name)
 		candidates[i] = candidate{info, h.whyUnusable(info, nodes[name], known, listErr)}
 	}
+	hasIWARP := slices.ContainsFunc(candidates, func(c candidate) bool { return c.info.Transport == verbs.IWARP })
+	for i := range candidates {
+		candidates[i].info.HostHasIWARP = hasIWARP
+	}
 	return candidates, nil
 }
 
@@ -69,8 +73,8 @@ func (h host) whyUnusable(info verbs.DeviceInfo, node string, known []identity, 
 		return listErr
 	}
 	device := info.Name
-	if driver, err := os.Readlink(h.class("infiniband", info.Name, "device/driver")); err == nil {
-		device += " (" + filepath.Base(driver) + ")"
+	if info.Driver != "" {
+		device += " (" + info.Driver + ")"
 	}
 	return fmt.Errorf("%w: libibverbs has no driver for %s; install ibverbs-providers (Debian, Ubuntu) "+
 		"or the vendor's package, and restart this program", verbs.ErrNoProvider, device)

@@ -65,12 +65,20 @@ var everyDevice = listing(identity{name: "roce0"}, identity{name: "ib0"}, identi
 
 func TestDevicesAreReadFromSysfs(t *testing.T) {
 	h := fakeHost(t)
+	device := h.class("infiniband", "roce0", "device")
+	if err := errors.Join(os.MkdirAll(device, 0o755), os.Symlink("../../bus/pci/drivers/mlx5_core", device+"/driver")); err != nil {
+		t.Fatal(err)
+	}
 	got, err := h.usable(everyDevice)
 	want := []verbs.DeviceInfo{
 		{Name: "ib0", GUID: fakeGUID + 1, Transport: verbs.InfiniBand, Ports: []verbs.Port{{Number: 1}, {Number: 2, Active: true, Interface: "ib1"}}},
 		{Name: "iw0", GUID: fakeGUID + 2, Transport: verbs.IWARP, Ports: []verbs.Port{{Number: 1, MTU: 4096, Interface: "eth3"}}},
 		{Name: "roce0", GUID: fakeGUID, Transport: verbs.RoCE, Ports: []verbs.Port{{Number: 1, Active: true, MTU: 2048, Interface: "eth2"}}},
 	}
+	for i := range want {
+		want[i].HostHasIWARP = true
+	}
+	want[2].Driver = "mlx5_core"
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v, %v\nwant %+v", got, err, want)
 	}
@@ -133,9 +141,9 @@ func TestDeviceName(t *testing.T) {
 		{modern, 7, 5, "", verbs.ErrNoDevice},
 		{modern, fakeGUID, 5, "", verbs.ErrNoProvider},
 	} {
-		c := &cm{host: fakeHost(t), list: test.list, names: make(map[identity]string)}
-		if got, err := c.deviceName(test.guid, test.index); got != test.want || !errors.Is(err, test.err) {
-			t.Errorf("GUID %x, index %d: got %q, %v; want %q, %v", test.guid, test.index, got, err, test.want, test.err)
+		c := &cm{host: fakeHost(t), list: test.list, names: make(map[identity]knownDevice)}
+		if got, err := c.device(test.guid, test.index); got.name != test.want || !errors.Is(err, test.err) {
+			t.Errorf("GUID %x, index %d: got %q, %v; want %q, %v", test.guid, test.index, got.name, err, test.want, test.err)
 		}
 	}
 }

@@ -40,6 +40,9 @@ func (h host) describe(name string) verbs.DeviceInfo {
 	dir := h.class("infiniband", name)
 	info := verbs.DeviceInfo{Name: name}
 	info.GUID, _ = strconv.ParseUint(strings.ReplaceAll(attribute(dir, "node_guid"), ":", ""), 16, 64)
+	if driver, err := os.Readlink(filepath.Join(dir, "device/driver")); err == nil {
+		info.Driver = filepath.Base(driver)
+	}
 	kind, _, _ := strings.Cut(attribute(dir, "node_type"), ":")
 	for _, entry := range entries(dir, "ports") {
 		number, err := strconv.ParseUint(entry, 10, 8)

@@ -189,5 +189,5 @@ func (a *agent) handleREQ(from netip.Addr, m *wire.Message) {
 	id.recvPSN = d.random.Uint32() & wire.Mask24
 	a.requests[key] = id
 	listener.unclaimed++
-	id.cm.events.add(verbs.CMEvent{Type: verbs.ConnectRequest, ID: id, Listener: listener, Params: id.adopt(m, private)})
+	id.cm.queue(verbs.CMEvent{Type: verbs.ConnectRequest, ID: id, Listener: listener, Params: id.adopt(m, private)})
 }

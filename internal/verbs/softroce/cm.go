@@ -13,6 +13,11 @@ type cm struct {
 	closed bool
 }
 
+func (c *cm) queue(event verbs.CMEvent) {
+	c.d.hooks.Event(&event)
+	c.events.add(event)
+}
+
 func (c *cm) Subscribe(ready func()) int {
 	c.d.mu.Lock()
 	defer c.d.mu.Unlock()
@@ -35,10 +40,10 @@ func (c *cm) CreateID() (verbs.ID, error) {
 
 func (c *cm) newID() (*cmID, error) {
 	d := c.d
-	if err := d.hooks.Allocate(ID, 0); err != nil {
+	if err := d.hooks.Allocate(Object{Kind: ID}); err != nil {
 		return nil, err
 	}
-	id := &cmID{d: d, cm: c, ackTimeout: defaultAckTimeout}
+	id := &cmID{d: d, cm: c, tos: d.profile.DefaultTOS, ackTimeout: defaultAckTimeout}
 	id.timer = timer{d: d, expired: id.resend}
 	id.number = unusedKey(d, d.agent.ids, 1<<32-1)
 	d.agent.ids[id.number] = id
@@ -80,7 +85,7 @@ func (c *cm) Close() error {
 		}
 	}
 	c.events.truncate(0)
-	c.d.hooks.Release(CM, 0)
+	c.d.hooks.Release(Object{Kind: CM})
 	c.d.opened(-1)
 	return nil
 }

@@ -27,7 +27,7 @@ type channel struct {
 func (dev *device) CreateCompChannel() (verbs.CompChannel, error) {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
-	if err := dev.allocate(Channel, 0, false); err != nil {
+	if err := dev.allocate(Object{Kind: Channel}, false); err != nil {
 		return nil, err
 	}
 	ch := &channel{dev: dev}
@@ -64,7 +64,7 @@ func (ch *channel) Interrupt() {
 func (ch *channel) Close() error {
 	ch.dev.d.mu.Lock()
 	defer ch.dev.d.mu.Unlock()
-	if err := ch.dev.retire(Channel, 0, &ch.closed, ch.users); err != nil {
+	if err := ch.dev.retire(Object{Kind: Channel}, &ch.closed, ch.users); err != nil {
 		return err
 	}
 	ch.Interrupt()
@@ -112,7 +112,7 @@ func (dev *device) CreateCQ(size int, notify verbs.CompChannel, vector int) (ver
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := dev.allocate(CQ, 0, ch != nil && ch.closed); err != nil {
+	if err := dev.allocate(Object{Kind: CQ, Size: size}, ch != nil && ch.closed); err != nil {
 		return nil, err
 	}
 	if ch != nil {
@@ -130,7 +130,10 @@ func (c *cq) Size() int {
 }
 
 func (c *cq) Resize(size int) error {
-	profile := &c.dev.d.profile
+	d := c.dev.d
+	profile := &d.profile
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
@@ -141,6 +144,10 @@ func (c *cq) Resize(size int) error {
 	case size < max(1, c.entries.len()) || size > profile.MaxCQEntries:
 		return refuse(syscall.EINVAL, "resize a CQ that holds %d entries to %d: the limit is %d", c.entries.len(), size, profile.MaxCQEntries)
 	}
+	if err := d.hooks.Allocate(Object{Kind: CQ, Size: size}); err != nil {
+		return err
+	}
+	d.hooks.Release(Object{Kind: CQ, Size: c.size})
 	c.size = size
 	return nil
 }
@@ -179,7 +186,7 @@ func (c *cq) Close() error {
 	d := c.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := c.dev.retire(CQ, 0, &c.closed, c.users); err != nil {
+	if err := c.dev.retire(Object{Kind: CQ, Size: c.Size()}, &c.closed, c.users); err != nil {
 		return err
 	}
 	if c.channel != nil {

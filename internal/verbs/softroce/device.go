@@ -41,14 +41,14 @@ func (dev *device) raise(event verbs.AsyncEvent) {
 }
 
 // allocate counts a new object of this device.
-func (dev *device) allocate(k Kind, bytes int, parentClosed bool) error {
+func (dev *device) allocate(o Object, parentClosed bool) error {
 	switch {
 	case dev.closed || parentClosed:
 		return os.ErrClosed
 	case dev.fatal || dev.removed:
-		return refuse(syscall.EIO, "allocate a %v: the device has failed or is gone", k)
+		return refuse(syscall.EIO, "allocate a %v: the device has failed or is gone", o.Kind)
 	}
-	if err := dev.d.hooks.Allocate(k, bytes); err != nil {
+	if err := dev.d.hooks.Allocate(o); err != nil {
 		return err
 	}
 	dev.children++
@@ -56,16 +56,16 @@ func (dev *device) allocate(k Kind, bytes int, parentClosed bool) error {
 }
 
 // retire closes an object of this device, unless it is closed or in use.
-func (dev *device) retire(k Kind, bytes int, closed *bool, users int) error {
+func (dev *device) retire(o Object, closed *bool, users int) error {
 	switch {
 	case *closed:
 		return os.ErrClosed
 	case users > 0:
-		return refuse(syscall.EBUSY, "close a %v that %d objects still use", k, users)
+		return refuse(syscall.EBUSY, "close a %v that %d objects still use", o.Kind, users)
 	}
 	*closed = true
-	dev.d.hooks.Release(k, bytes)
-	if k != Device {
+	dev.d.hooks.Release(o)
+	if o.Kind != Device {
 		dev.children--
 	}
 	return nil
@@ -119,7 +119,7 @@ func (dev *device) QueryPort(number uint8) (verbs.Port, error) {
 func (dev *device) Close() error {
 	dev.d.mu.Lock()
 	defer dev.d.unlock()
-	if err := dev.retire(Device, 0, &dev.closed, dev.children); err != nil {
+	if err := dev.retire(Object{Kind: Device}, &dev.closed, dev.children); err != nil {
 		return err
 	}
 	delete(dev.d.devices, dev)

@@ -68,7 +68,12 @@ type Driver struct {
 
 // New starts a device on UDP port 4791 of addr, which must be one of this
 // host's addresses.
-func New(addr netip.Addr) (*Driver, error) { return Start(addr, Options{}) }
+func New(addr netip.Addr) (*Driver, error) {
+	if d, ok := StandIns.LoadAndDelete(addr); ok {
+		return d.(*Driver), nil
+	}
+	return Start(addr, Options{})
+}
 
 // Options are for tests. The zero value is the device that New starts.
 type Options struct {
@@ -176,8 +181,11 @@ func (d *Driver) Devices() ([]verbs.DeviceInfo, error) {
 
 func (d *Driver) info() verbs.DeviceInfo {
 	info := verbs.DeviceInfo{Name: DeviceName, GUID: d.guid, Transport: verbs.RoCE, UserSpace: true, Ports: []verbs.Port{d.port()}}
+	info.Addr, info.Driver, info.HostHasIWARP = d.addr, d.profile.Driver, d.profile.IWARP
 	if d.profile.IWARP {
 		info.Transport = verbs.IWARP
+	} else if d.profile.InfiniBand {
+		info.Transport = verbs.InfiniBand
 	}
 	return info
 }
@@ -193,7 +201,7 @@ func (d *Driver) Open(name string) (verbs.Device, error) {
 	if name != DeviceName || d.removed {
 		return nil, fmt.Errorf("open %q: %w: %w", name, verbs.ErrNoDevice, syscall.ENODEV)
 	}
-	if err := d.hooks.Allocate(Device, 0); err != nil {
+	if err := d.hooks.Allocate(Object{Kind: Device}); err != nil {
 		return nil, err
 	}
 	dev := &device{d: d}
@@ -209,7 +217,7 @@ func (d *Driver) OpenCM() (verbs.CM, error) {
 	if d.closed {
 		return nil, fmt.Errorf("open the connection manager: %w", os.ErrClosed)
 	}
-	if err := d.hooks.Allocate(CM, 0); err != nil {
+	if err := d.hooks.Allocate(Object{Kind: CM}); err != nil {
 		return nil, err
 	}
 	d.opened(1)

@@ -97,7 +97,7 @@ func (id *cmID) do(what string, method func() error, states ...idState) error {
 }
 
 func (id *cmID) report(t verbs.CMType, status int, params verbs.ConnParams) {
-	id.cm.events.add(verbs.CMEvent{Type: t, ID: id, Status: status, Params: params})
+	id.cm.queue(verbs.CMEvent{Type: t, ID: id, Status: status, Params: params})
 }
 
 func (id *cmID) onDevice() bool { return id.local.Addr() == id.d.addr }
@@ -247,7 +247,7 @@ func (id *cmID) close() {
 	id.end(idClosed)
 	id.unbind()
 	delete(a.ids, id.number)
-	id.d.hooks.Release(ID, 0)
+	id.d.hooks.Release(Object{Kind: ID})
 	if id.unclaimed > 0 {
 		for _, request := range a.ids {
 			if request.listener == id {

@@ -34,7 +34,7 @@ const (
 func (dev *device) AllocPD() (verbs.PD, error) {
 	dev.d.mu.Lock()
 	defer dev.d.mu.Unlock()
-	if err := dev.allocate(PD, 0, false); err != nil {
+	if err := dev.allocate(Object{Kind: PD}, false); err != nil {
 		return nil, err
 	}
 	return &pd{dev: dev}, nil
@@ -43,14 +43,14 @@ func (dev *device) AllocPD() (verbs.PD, error) {
 func (p *pd) Close() error {
 	p.dev.d.mu.Lock()
 	defer p.dev.d.mu.Unlock()
-	return p.dev.retire(PD, 0, &p.closed, p.users)
+	return p.dev.retire(Object{Kind: PD}, &p.closed, p.users)
 }
 
 func (p *pd) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
 	switch {
 	case len(mem) == 0:
 		return nil, refuse(syscall.EINVAL, "register no memory")
-	case access&^(verbs.LocalWrite|remoteAccess) != 0:
+	case access&^(verbs.LocalWrite|remoteAccess|verbs.RelaxedOrdering) != 0:
 		return nil, refuse(syscall.EINVAL, "register memory with unknown rights %#x", uint32(access))
 	case access&(verbs.RemoteWrite|verbs.RemoteAtomic) != 0 && access&verbs.LocalWrite == 0:
 		return nil, refuse(syscall.EINVAL, "register memory that a peer may change without the right to local writes")
@@ -61,7 +61,7 @@ func (p *pd) RegisterMR(mem []byte, access verbs.Access) (verbs.MR, error) {
 	d := p.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := p.dev.allocate(MR, len(mem), p.closed); err != nil {
+	if err := p.dev.allocate(Object{Kind: MR, Size: len(mem)}, p.closed); err != nil {
 		return nil, err
 	}
 	m := &mr{pd: p, mem: mem, addr: uint64(uintptr(unsafe.Pointer(&mem[0]))), access: access}
@@ -81,7 +81,7 @@ func (m *mr) Close() error {
 	d := m.pd.dev.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := m.pd.dev.retire(MR, len(m.mem), &m.closed, 0); err != nil {
+	if err := m.pd.dev.retire(Object{Kind: MR, Size: len(m.mem)}, &m.closed, 0); err != nil {
 		return err
 	}
 	delete(d.keys, m.lkey)

@@ -23,6 +23,12 @@ type Profile struct {
 	InitiatorDepth     int // 16, or None
 	MTU                int // 256 to 4096; the largest that the interface carries
 
+	// Driver and InfiniBand change only what the device says of itself.
+	Driver     string
+	InfiniBand bool
+	// DefaultTOS is the traffic class of an ID that is given none.
+	DefaultTOS uint8
+
 	// TrimInline grants MaxInline to a QP that asks for more, in place of EINVAL.
 	TrimInline bool
 	NoResize   bool

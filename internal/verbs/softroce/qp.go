@@ -69,7 +69,7 @@ func (p *pd) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := p.dev.allocate(QP, 0, p.closed || c.closed); err != nil {
+	if err := p.dev.allocate(q.object(), p.closed || c.closed); err != nil {
 		return nil, err
 	}
 	q.number = unusedKey(d, d.qps, wire.Mask24)
@@ -79,13 +79,20 @@ func (p *pd) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	return q, nil
 }
 
+func (q *qp) object() Object {
+	return Object{Kind: QP, QP: verbs.QPConfig{SendDepth: len(q.sends.slots), RecvDepth: len(q.receives.slots), Inline: q.inline}}
+}
+
+func (q *qp) ECE() verbs.ECE         { return verbs.ECE{} }
+func (q *qp) SetECE(verbs.ECE) error { return nil }
+
 func (q *qp) Number() uint32 { return q.number }
 func (q *qp) Inline() int    { return q.inline }
 
 func (q *qp) Close() error {
 	q.d.mu.Lock()
 	defer q.d.unlock()
-	if err := q.pd.dev.retire(QP, 0, &q.closed, 0); err != nil {
+	if err := q.pd.dev.retire(q.object(), &q.closed, 0); err != nil {
 		return err
 	}
 	q.reset()

@@ -3,6 +3,7 @@ package softroce
 import (
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -24,20 +25,33 @@ const (
 	ID      Kind = "CM ID"
 )
 
+// An Object describes an allocation.
+type Object struct {
+	Kind Kind
+	Size int // bytes of an MR, entries of a CQ
+	QP   verbs.QPConfig
+}
+
 // Hooks let a test observe and overrule the driver. They run under its lock.
 type Hooks interface {
-	// Allocate may refuse a new object. bytes is the size of an MR.
-	Allocate(k Kind, bytes int) error
-	Release(k Kind, bytes int)
+	// Allocate may refuse a new object.
+	Allocate(Object) error
+	Release(Object)
 	// WithholdsFlushes keeps failed QPs from completing their requests.
 	WithholdsFlushes() bool
+	// Event may change an event of the connection manager before it is queued.
+	Event(*verbs.CMEvent)
 }
 
 type noHooks struct{}
 
-func (noHooks) Allocate(Kind, int) error { return nil }
-func (noHooks) Release(Kind, int)        {}
-func (noHooks) WithholdsFlushes() bool   { return false }
+func (noHooks) Allocate(Object) error  { return nil }
+func (noHooks) Release(Object)         {}
+func (noHooks) WithholdsFlushes() bool { return false }
+func (noHooks) Event(*verbs.CMEvent)   {}
+
+// StandIns maps a netip.Addr to the *Driver that the next New on that address returns.
+var StandIns sync.Map
 
 // State is the inside of a locked Driver.
 type State struct{ d *Driver }
@@ -65,6 +79,16 @@ func (s State) Raise(event verbs.AsyncEvent) {
 			dev.fatal = dev.fatal || event.Type == verbs.DeviceFatal
 		}
 	}
+}
+
+// Listeners counts the IDs that listen.
+func (s State) Listeners() (n int) {
+	for _, id := range s.d.agent.ids {
+		if id.state == idListening {
+			n++
+		}
+	}
+	return n
 }
 
 // FailQP moves an open QP to the error state.
