@@ -113,9 +113,9 @@ linters:
           files: ["**/internal/stream/**", "!$test"]
           list-mode: strict
           allow: [$gostd, *x, *sys, *wait, *link]
-        # Regions, and access to those of a peer.
+        # Regions, access to those of a peer, leases and loans.
         memory:
-          files: ["**/internal/region/**", "**/internal/remote/**", "!$test"]
+          files: ["**/internal/region/**", "**/internal/remote/**", "**/internal/lease/**", "**/internal/loan/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -127,6 +127,7 @@ linters:
             - *wait
             - *link
             - &region github.com/verbline/verbline/internal/region
+            - &lease github.com/verbline/verbline/internal/lease
         # Messages and remote memory on a connection.
         channel:
           files: ["**/internal/channel/**", "!$test"]
@@ -141,6 +142,8 @@ linters:
             - *wait
             - *link
             - *region
+            - *lease
+            - &loan github.com/verbline/verbline/internal/loan
             - &stream github.com/verbline/verbline/internal/stream
             - &remote github.com/verbline/verbline/internal/remote
         # The public packages and the command may use all of that, but nothing that is only for tests.
@@ -150,7 +153,7 @@ linters:
             - {pkg: github.com/verbline/verbline/internal/testkit, desc: it must stay out of the binaries of users}
         # What is built on the public API does not reach below it for connections.
         clients:
-          files: ["${base-path}/cmd/**", "**/group/**", "**/prom/**", "**/examples/**", "**/internal/bench/**", "!$test"]
+          files: ["${base-path}/cmd/**", "**/call/**", "**/group/**", "**/prom/**", "**/examples/**", "**/internal/bench/**", "!$test"]
           deny:
             - {pkg: *stream, desc: use the public API}
             - {pkg: github.com/verbline/verbline/internal/channel, desc: use the public API}

@@ -42,7 +42,9 @@ type ChannelConfig struct {
 // for sending to a peer that has closed, ECONNRESET for one that has died. A
 // [Remote] whose owner's Channel has closed may give either.
 type Channel struct {
-	inner *channel.Channel
+	inner  *channel.Channel
+	path   Path
+	anchor anchor // for the Remotes of its leases
 }
 
 // NewChannel is [Node.NewChannel] on the [Default] Node, whichever Node made conn.
@@ -79,10 +81,12 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		Background:     n.background,
 		RequireDirect:  cfg.RequireDirect,
 		Regions:        &n.regions,
+		Payer:          n.Quota(),
 	}
 	if bare, ok := conn.(*Conn); ok {
-		full.Bare = bare.stream
+		full.Bare, full.Payer = bare.stream, bare.tenant
 	}
+	path := PathOf(conn)
 	inner, err := channel.New(ctx, conn, full)
 	if err != nil {
 		return nil, err
@@ -93,7 +97,8 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		return nil, err
 	}
 	inner.AfterClose(disown)
-	c := &Channel{inner}
+	c := &Channel{inner: inner, path: path}
+	c.anchor.channel = c
 	// Close may linger, and cleanups share a goroutine.
 	runtime.AddCleanup(c, func(inner *channel.Channel) { go inner.Close() }, inner)
 	return c, nil
@@ -103,6 +108,26 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 // not, it frames messages on the connection and emulates remote access.
 func (c *Channel) Direct() bool { return c.inner.Direct() }
 
+// Path returns the path of the Channel's connection, as [PathOf] gives it.
+func (c *Channel) Path() Path { return c.path }
+
+// LocalAddr returns the local address of the Channel's connection.
+func (c *Channel) LocalAddr() net.Addr { return c.inner.Conn().LocalAddr() }
+
+// RemoteAddr returns the peer's address.
+func (c *Channel) RemoteAddr() net.Addr { return c.inner.Conn().RemoteAddr() }
+
+// Done returns a channel that is closed when the Channel ends: when either end
+// closes it, or the connection fails. No call needs to be in progress for that.
+// Messages that had arrived can still be received, and the Channel must still
+// be closed.
+func (c *Channel) Done() <-chan struct{} { return c.inner.Done() }
+
+// Err returns nil until Done is closed, and then the reason. That matches
+// net.ErrClosed after Close, EPIPE if the peer has closed, and ECONNRESET if it
+// has died. On shm, the Close of a peer of the first release gives ECONNRESET too.
+func (c *Channel) Err() error { return c.inner.Err() }
+
 // MaxMessageSize returns the size of the largest message that both ends accept.
 func (c *Channel) MaxMessageSize() int { return c.inner.MaxMessageSize() }
 
@@ -111,6 +136,14 @@ func (c *Channel) MaxMessageSize() int { return c.inner.MaxMessageSize() }
 // part of the message.
 func (c *Channel) Send(ctx context.Context, p []byte) error {
 	err := c.inner.Send(ctx, p)
+	runtime.KeepAlive(c)
+	return err
+}
+
+// SendParts is Send for a message that is the parts one after another, such as a
+// header and a payload. It does not join them first.
+func (c *Channel) SendParts(ctx context.Context, parts ...[]byte) error {
+	err := c.inner.SendParts(ctx, parts...)
 	runtime.KeepAlive(c)
 	return err
 }

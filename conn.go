@@ -8,6 +8,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/stream"
+	"github.com/verbline/verbline/quota"
 )
 
 // A Conn is a connection over shared memory or RDMA. It keeps the whole
@@ -16,11 +17,12 @@ import (
 // the optional methods of [net.TCPConn] too. A Conn that becomes unreachable is closed.
 type Conn struct {
 	stream  *stream.Conn
+	tenant  *quota.Group
 	cleanup runtime.Cleanup
 }
 
 // newConn wraps a link. The caller has begun on the Node.
-func (n *Node) newConn(l link.Link, path Path, config stream.Config) *Conn {
+func (n *Node) newConn(l link.Link, path Path, tenant *quota.Group, config stream.Config) *Conn {
 	config.Linger, config.LingerIsSet, config.Background = n.config.Linger, n.lingerIsSet, n.background
 	s := stream.New(l, config)
 	n.mu.Lock()
@@ -33,7 +35,7 @@ func (n *Node) newConn(l link.Link, path Path, config stream.Config) *Conn {
 		connByAddr.Delete(config.Remote)
 		n.forget(s)
 	})
-	c := &Conn{stream: s}
+	c := &Conn{stream: s, tenant: tenant}
 	c.cleanup = runtime.AddCleanup(c, func(s *stream.Conn) { go s.Close() }, s)
 	return c
 }

@@ -77,7 +77,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		return made.socket, nil
 	}
 	config := stream.Config{Network: network, Local: made.local, Remote: made.remote, Redial: d.redial(s, network, made.remote)}
-	return s.node.newConn(made.link, made.path, config), nil
+	return s.node.newConn(made.link, made.path, s.tenant, config), nil
 }
 
 // dialed is the result of a dial: a link on a fast path, or package net's connection.

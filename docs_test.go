@@ -21,13 +21,15 @@ const docPrelude = `package docs
 import (
 	"context"; "errors"; "fmt"; "log"; "net"; "net/http"
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/call"
 	"github.com/verbline/verbline/group"
 	"github.com/verbline/verbline/quota"
 )
 var (
 	ctx context.Context; err error; conn net.Conn; handler http.Handler; address string
 	node *verbline.Node; ch *verbline.Channel
-	p, buf, request, reply []byte; offset int64
+	p, buf, key, request, reply []byte; offset, size int64
+	client *call.Client; leases []verbline.Lease
 )
 `
 
@@ -51,7 +53,7 @@ func manual(t *testing.T) map[string]string {
 }
 
 func TestCodeInTheDocsCompiles(t *testing.T) {
-	exports, err := exec.Command("go", "list", "-export", "-deps", "-f", "{{.ImportPath}}={{.Export}}", ".", "./group", "net/http").Output()
+	exports, err := exec.Command("go", "list", "-export", "-deps", "-f", "{{.ImportPath}}={{.Export}}", ".", "./call", "./group", "net/http").Output()
 	if err != nil {
 		t.Fatal(err)
 	}

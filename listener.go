@@ -149,7 +149,7 @@ func (l *listener) surface(a arrival) *Conn {
 	if l.plain == PathUnix {
 		config.Local, config.Remote = &net.UnixAddr{Net: "unix", Name: l.addr.String()}, unnamedSocket()
 	}
-	return l.node.newConn(a.Link, a.path, config)
+	return l.node.newConn(a.Link, a.path, l.tenant, config)
 }
 
 func (l *listener) isClosed() bool {

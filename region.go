@@ -8,8 +8,8 @@ import (
 
 // Errors of remote access. Test for them with errors.Is.
 var (
-	// ErrRevoked means that a Region has been revoked or closed, or that the
-	// peer's Node never had it.
+	// ErrRevoked means that a Region has been revoked or closed, that a Lease has
+	// ended, or that the peer never had it.
 	ErrRevoked = region.ErrRevoked
 	// ErrReadOnly means that a handle, Region or file does not allow writing.
 	ErrReadOnly = region.ErrReadOnly
@@ -28,7 +28,8 @@ const (
 
 // A Handle names a Region. Its owner sends it in a message, and the receiver
 // passes it to [Channel.Attach]. It is a secret: whoever has it, and a Channel to
-// the Region's Node, has its rights to the whole Region.
+// the Region's Node, has its rights to the whole Region. A [Lease] has a handle
+// too, for its range and its Channel alone.
 type Handle []byte
 
 // A Region is memory that peers read and write with no call by its owner's code.

@@ -2,15 +2,17 @@ package verbline
 
 import (
 	"context"
+	"net"
 	"runtime"
+	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/remote"
 )
 
-// A Remote is a peer's Region. Its methods are safe for concurrent use, and
-// check range and rights before anything is sent.
+// A Remote is a peer's Region, or the range of one that a [Lease] covers. Its
+// methods are safe for concurrent use, and check range and rights before anything is sent.
 //
 // An operation that has returned without error has taken effect, before any
 // operation or message that starts later on its Channel. Operations in flight
@@ -19,9 +21,14 @@ import (
 // A call never touches the caller's bytes after it returns. If its context ends
 // first, a write or an atomic may still take effect, in whole or in part.
 type Remote struct {
-	inner   *remote.Remote
-	channel *Channel // which would be closed if nothing held it
+	part   remote.Part
+	anchor *anchor
+	closed atomic.Bool
 }
+
+// An anchor keeps a Channel and an attachment from being closed as unreachable.
+// It is apart from the Remote, so that a lease's Remote can live on the stack.
+type anchor struct{ channel *Channel }
 
 // A Range is a part of a Remote, and the local bytes that are read or written.
 type Range struct {
@@ -29,24 +36,43 @@ type Range struct {
 	Bytes  []byte
 }
 
-// Attach gives access to the Region that h names, which must belong to the Node
-// of the peer's Channel. It takes one round trip, which needs no call by the
-// peer's code and does not wait behind unread messages. It does not keep h.
+// Attach gives access to the Region or the [Lease] that h names. A Region must
+// belong to the Node of the peer's Channel. Attach takes one round trip, which
+// needs no call by the peer's code and does not wait behind unread messages. It
+// does not keep h.
+//
+// Of the leases on one Region, only the first with each of the rights takes that
+// round trip. So a lease that has ended may fail only at its first operation.
 func (c *Channel) Attach(ctx context.Context, h Handle) (*Remote, error) {
-	inner, err := c.inner.Attach(ctx, h)
+	return c.attach(ctx, h, new(Remote)) // this is inlined, so the caller decides where it lives
+}
+
+func (c *Channel) attach(ctx context.Context, h Handle, r *Remote) (*Remote, error) {
+	part, err := c.inner.Attach(ctx, h)
 	if err != nil {
 		return nil, err
 	}
-	r := &Remote{inner, c}
-	runtime.AddCleanup(r, (*remote.Remote).Close, inner)
+	held := &c.anchor
+	if !part.IsLease() {
+		held = &anchor{c}
+		runtime.AddCleanup(held, remote.Part.Close, part)
+	}
+	r.part, r.anchor = part, held
 	return r, nil
 }
 
-// Size returns the Region's size in bytes.
-func (r *Remote) Size() int64 { return r.inner.Size }
+// Size returns the size of the Region or of the leased range, in bytes.
+func (r *Remote) Size() int64 { return r.part.Size }
 
 // Rights returns what the handle grants.
-func (r *Remote) Rights() Rights { return Rights(r.inner.Rights) }
+func (r *Remote) Rights() Rights { return Rights(r.part.Rights) }
+
+func (r *Remote) check() error {
+	if r.closed.Load() {
+		return net.ErrClosed
+	}
+	return nil
+}
 
 // Read fills p from the Region, starting at offset.
 //
@@ -63,6 +89,20 @@ func (r *Remote) Write(ctx context.Context, p []byte, offset int64) error {
 	return r.transfer(ctx, link.Write, []Range{{offset, p}})
 }
 
+// WriteNotify is Write, and then [Channel.Send] of message, without the round trip
+// between them. When the owner receives the message, the write has taken effect,
+// unless the owner itself had revoked the access or shrunk the Region's file.
+//
+// If the write fails for such a reason, or ctx ends, the message may still arrive.
+func (r *Remote) WriteNotify(ctx context.Context, p []byte, offset int64, message []byte) error {
+	err := r.check()
+	if err == nil {
+		err = r.anchor.channel.inner.WriteNotify(ctx, r.part, remote.Range{Offset: offset, Bytes: p}, message)
+	}
+	runtime.KeepAlive(r)
+	return err
+}
+
 // ReadRanges is Read for every range, with many in flight. If one is out of
 // range, none is read.
 func (r *Remote) ReadRanges(ctx context.Context, ranges []Range) error {
@@ -76,7 +116,10 @@ func (r *Remote) WriteRanges(ctx context.Context, ranges []Range) error {
 }
 
 func (r *Remote) transfer(ctx context.Context, verb link.Verb, ranges []Range) error {
-	err := remote.Transfer(ctx, r.inner, verb, ranges)
+	err := r.check()
+	if err == nil {
+		err = remote.Transfer(ctx, r.part, verb, ranges)
+	}
 	runtime.KeepAlive(r)
 	return err
 }
@@ -97,14 +140,19 @@ func (r *Remote) CompareSwap(ctx context.Context, offset int64, expected, replac
 }
 
 func (r *Remote) atomic(ctx context.Context, a region.Access) (uint64, error) {
-	old, err := r.inner.Atomic(ctx, a)
+	if err := r.check(); err != nil {
+		return 0, err
+	}
+	old, err := r.part.Atomic(ctx, a)
 	runtime.KeepAlive(r)
 	return old, err
 }
 
 // Close detaches the Region, and later operations fail with net.ErrClosed. A
 // Remote that becomes unreachable is closed, as is one whose Channel closes.
+// A lease's Remote holds nothing, and only its owner can end the lease.
 func (r *Remote) Close() error {
-	r.inner.Close()
+	r.closed.Store(true)
+	r.part.Close()
 	return nil
 }

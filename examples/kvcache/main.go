@@ -1,8 +1,10 @@
-// Kvcache is a key-value cache whose clients fetch values with one-sided reads:
-// the server's code runs for a set, and never for a get.
+// Kvcache is a key-value cache with a fixed arena, for values of up to 64 MiB.
+// Clients read and write the values in the server's memory themselves, under leases,
+// and the server evicts the least recently looked up. docs/stores.md explains it.
 //
-//	kvcache serve 127.0.0.1:7070
+//	kvcache serve 127.0.0.1:7070 256     # an arena of 256 MiB
 //	kvcache set 127.0.0.1:7070 colour green
+//	kvcache set 127.0.0.1:7070 photo - <photo.jpg
 //	kvcache get 127.0.0.1:7070 colour
 package main
 
@@ -11,18 +13,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"os/signal"
+	"strconv"
 	"time"
 
 	"github.com/verbline/verbline"
 )
 
-var errUsage = errors.New("usage: kvcache serve ADDR | set ADDR KEY VALUE | get ADDR KEY")
+var errUsage = errors.New("usage: kvcache serve ADDR MEBIBYTES | set ADDR KEY VALUE | set ADDR KEY - | get ADDR KEY")
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := run(ctx, os.Args[1:], os.Stdout)
+	err := run(ctx, os.Args[1:])
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
@@ -33,32 +37,47 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, args []string, out io.Writer) error {
-	if len(args) == 0 || len(args) != map[string]int{"serve": 2, "get": 3, "set": 4}[args[0]] {
+func run(ctx context.Context, args []string) error {
+	if len(args) == 0 || len(args) != map[string]int{"serve": 3, "get": 3, "set": 4}[args[0]] {
 		return errUsage
 	}
+	node, err := verbline.Default()
+	if err != nil {
+		return err
+	}
 	if args[0] == "serve" {
+		mebibytes, err := strconv.ParseUint(args[2], 10, 24)
+		if err != nil {
+			return errUsage
+		}
 		listener, err := verbline.Listen("tcp", args[1])
 		if err != nil {
 			return err
 		}
-		fmt.Fprintln(out, "serving on", listener.Addr())
-		return serve(ctx, listener)
+		log.Println("listening on", listener.Addr())
+		return serve(ctx, node, listener, int(mebibytes)<<20)
 	}
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	c, err := connect(ctx, args[1])
-	if err != nil {
-		return err
-	}
-	defer c.channel.Close()
+
+	var value []byte
 	if args[0] == "set" {
-		return c.set(ctx, args[2], []byte(args[3]))
+		if value = []byte(args[3]); args[3] == "-" {
+			if value, err = io.ReadAll(io.LimitReader(os.Stdin, maxValue+1)); err != nil {
+				return err
+			}
+		}
 	}
-	value, err := c.get(ctx, args[2])
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	c, err := connect(ctx, node, args[1])
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Fprintf(out, "%s\n", value)
+	defer c.calls.Close()
+	if args[0] == "set" {
+		return c.set(ctx, args[2], value)
+	}
+	if value, err = c.get(ctx, args[2], nil); err == nil {
+		_, err = os.Stdout.Write(value)
+	}
 	return err
 }

@@ -1,82 +1,157 @@
+//go:build linux
+
 package main
 
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/testkit/child"
+	"github.com/verbline/verbline/internal/testkit/exampletest"
 )
 
-func startServer(t *testing.T, paths ...verbline.Path) (address string) {
-	listener, err := (&verbline.ListenConfig{Paths: paths}).Listen(t.Context(), "tcp", "127.0.0.1:0")
+func TestMain(m *testing.M) { child.Main(m, main) }
+
+func check(t *testing.T, err error) {
+	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
-	done := make(chan error)
-	go func() { done <- serve(t.Context(), listener) }()
-	t.Cleanup(func() {
-		if err := <-done; err != nil {
-			t.Error(err)
-		}
-	})
-	return listener.Addr().String()
 }
 
-func TestCommands(t *testing.T) {
-	for _, address := range []string{startServer(t), startServer(t, verbline.PathTCP)} {
-		for _, c := range []struct {
-			line, output string
-			err          error
-		}{
-			{"get ADDR colour", "", errMiss},
-			{"set ADDR colour turquoise", "", nil},
-			{"set ADDR colour red", "", nil},
-			{"get ADDR colour", "red\n", nil},
-			{"get ADDR", "", errUsage},
-			{"", "", errUsage},
-		} {
-			var out strings.Builder
-			err := run(t.Context(), strings.Fields(strings.Replace(c.line, "ADDR", address, 1)), &out)
-			if !errors.Is(err, c.err) || out.String() != c.output {
-				t.Errorf("%q: got %q, %v", c.line, out.String(), err)
+func TestCommand(t *testing.T) {
+	host := exampletest.NewHost(verbline.PathSHM)
+	server := exampletest.Serve(t, host.Command(t, "serve", host.AnyPort(), "80"))
+	do := func(verb string, args ...string) child.Result {
+		return child.Run(t, host.Command(t, append([]string{verb, server.Addr}, args...)...))
+	}
+	do("get", "colour").Expect(t, 1, "not in the cache")
+	do("set", "colour", "green").Expect(t, 0)
+	do("get", "colour").Expect(t, 0, "green")
+	do("set", "colour", "").Expect(t, 1, "from 1 to")
+	do("get", strings.Repeat("k", maxKey+1)).Expect(t, 1, "a key may have")
+
+	// Two of the largest values do not fit together.
+	largest := makeValue(1, 1, maxValue)
+	for _, key := range []string{"first", "second"} {
+		set := host.Command(t, "set", server.Addr, key, "-")
+		set.Stdin = bytes.NewReader(largest)
+		child.Run(t, set).Expect(t, 0)
+	}
+	if got := do("get", "second").Expect(t, 0).Stdout; got != string(largest) {
+		t.Errorf("got %d bytes that differ from those set", len(got))
+	}
+	do("get", "first").Expect(t, 1, "not in the cache")
+	check(t, server.Signal(os.Interrupt))
+	server.Wait().Expect(t, 0)
+}
+
+// makeValue repeats a record of the key, a version and the size, so that any part
+// of another value shows.
+func makeValue(key, version uint32, size int) []byte {
+	record := binary.LittleEndian.AppendUint64(nil, uint64(key)<<32|uint64(version))
+	record = binary.LittleEndian.AppendUint64(record, uint64(size))
+	return bytes.Repeat(record, size/len(record)+1)[:size]
+}
+
+// churn gets and sets a few keys, with values of any size up to largest, and checks
+// all that it gets. It calls progress after every few hits.
+func churn(ctx context.Context, c *client, largest int, progress func()) error {
+	var buf []byte
+	for hits := 0; ; {
+		key := rand.Uint32N(12)
+		if rand.N(4) == 0 {
+			size := 64 + rand.N(largest>>(rand.N(3)*rand.N(6)))
+			if err := c.set(ctx, fmt.Sprint(key), makeValue(key, rand.Uint32(), size)); err != nil {
+				return err
 			}
 		}
+		got, err := c.get(ctx, fmt.Sprint(key), buf)
+		switch {
+		case errors.Is(err, errMiss):
+			continue
+		case err != nil:
+			return err
+		case !bytes.Equal(got, makeValue(key, binary.LittleEndian.Uint32(got), len(got))):
+			return fmt.Errorf("key %d gave a torn value, or another's", key)
+		}
+		if buf, hits = got, hits+1; hits%4 == 0 {
+			progress()
+		}
 	}
 }
 
-func TestReadersNeverSeeHalfAValue(t *testing.T) {
-	c, err := connect(t.Context(), startServer(t))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer c.channel.Close()
-	reading, stop := context.WithCancel(t.Context())
-	var reader sync.WaitGroup
-	reader.Go(func() {
-		for reading.Err() == nil {
-			if value, err := c.get(reading, "key"); err == nil && bytes.Count(value, value[:1]) != len(value) {
-				t.Errorf("got a mixed value: %q", value)
+func TestClientsThatStopAndDieSeeOnlyWholeValues(t *testing.T) {
+	for path, largest := range map[verbline.Path]int{verbline.PathSHM: 2 << 20, verbline.PathRDMA: 256 << 10, verbline.PathTCP: 256 << 10} {
+		t.Run(path.String(), func(t *testing.T) {
+			role := child.NewRole(t, "client", func(args []string) {
+				c, err := connect(t.Context(), exampletest.NewHost(path).Node(t), args[0])
+				check(t, err)
+				check(t, churn(t.Context(), c, largest, func() { fmt.Println("progress") }))
+			})
+			t.Parallel()
+			ctx, cancel := context.WithTimeout(t.Context(), exampletest.Patience)
+			defer cancel()
+			host := exampletest.NewHost(path)
+			node := host.Node(t)
+			listener, err := (&verbline.ListenConfig{Node: node}).Listen(ctx, "tcp", host.AnyPort())
+			check(t, err)
+			var server sync.WaitGroup
+			defer server.Wait()
+			defer cancel()
+			server.Go(func() {
+				if err := serve(ctx, node, listener, 3*largest); err != nil {
+					t.Error(err)
+				}
+			})
+
+			start := func() *child.Process { return child.Start(t, role.Command(t, listener.Addr().String())) }
+			clients := []*child.Process{start(), start(), start()}
+			for round := range 12 {
+				i := rand.N(len(clients))
+				advance(t, clients[i])
+				time.Sleep(rand.N(2 * time.Millisecond))
+				check(t, clients[i].Signal(syscall.SIGSTOP))
+				time.Sleep(rand.N(3 * grace)) // the others evict what it is using
+				if round%4 > 0 {
+					check(t, clients[i].Signal(syscall.SIGCONT))
+					advance(t, clients[i])
+					continue
+				}
+				check(t, clients[i].Kill())
+				clients[i].Wait().Expect(t, -1)
+				clients[i] = start()
 			}
-		}
-	})
-	for i := range 200 {
-		if err := c.set(t.Context(), "key", bytes.Repeat([]byte{byte(i)}, 1000)); err != nil {
-			t.Error(err)
-		}
+			for _, c := range clients {
+				advance(t, c)
+				check(t, c.Kill())
+				c.Wait().Expect(t, -1)
+			}
+
+			// No room stays with the dead: one value can have all of it.
+			c, err := connect(ctx, exampletest.NewHost(path).Node(t), listener.Addr().String())
+			check(t, err)
+			check(t, errors.Join(c.set(ctx, "all", make([]byte, 3*largest)), c.calls.Close()))
+		})
 	}
-	stop()
-	reader.Wait()
 }
 
-func TestTornEntryIsNoticed(t *testing.T) {
-	older, _ := encode("key", []byte("aaaa"))
-	newer, _ := encode("key", []byte("bbbb"))
-	copy(older, newer[:len(newer)-1])
-	if _, _, whole := decode(older); whole {
-		t.Error("a torn entry passes for a whole one")
+// advance waits until a client has made progress since the call.
+func advance(t *testing.T, client *child.Process) {
+	t.Helper()
+	for client.Stdout.Await(t, "progress"); client.Stdout.Buffered() > 0; {
+		client.Stdout.Await(t, "progress")
 	}
+	client.Stdout.Await(t, "progress")
 }

@@ -40,7 +40,34 @@ func TestNoAllocations(t *testing.T) {
 			return errors.Join(err, failed)
 		}
 		ranges := []verbline.Range{{Bytes: buf[:100]}, {Offset: 100, Bytes: local.Bytes()}}
+		loans, handle := p.pair(t), make([]byte, 0, 64)
+		if p.via == verbline.PathRDMA { // a large message that is copied needs a reader meanwhile
+			loans.takeOnce(t)
+		}
+		loan := func(size int) error {
+			out, err := loans.b.Loan(ctx, size)
+			if err == nil {
+				err = out.Send(ctx, size)
+			}
+			in, failed := loans.a.Take(ctx)
+			in.Release()
+			return errors.Join(err, failed)
+		}
 		for name, call := range map[string]func() error{
+			"parts": func() error {
+				err := pair.b.SendParts(ctx, buf[:8], buf[8:64])
+				_, failed := pair.b.Recv(ctx, buf)
+				return errors.Join(err, failed)
+			},
+			"small loan": func() error { return loan(64) },
+			"large loan": func() error { return loan(100_000) },
+			"lease": func() error {
+				lease, err := pair.a.Grant(region, 100, 4096, verbline.ReadOnly)
+				check(t, err)
+				leased, err := pair.b.Attach(ctx, lease.AppendHandle(handle))
+				check(t, err)
+				return errors.Join(leased.Read(ctx, buf[:4096], 0), lease.End(ctx))
+			},
 			"small message": func() error { return echo(64) },
 			"large message": func() error { return echo(len(buf)) },
 			"Read":          func() error { return remote.Read(ctx, buf[:70_000], 0) },

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
+	"os"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
@@ -25,6 +27,15 @@ type carrier interface {
 	accept(*mux, remote.Grant, offer) (remote.Accessor, error)
 	// release frees what was offered and not accepted. Reading has ended.
 	release()
+}
+
+// A fileCarrier is a carrier whose frames can have files with them.
+type fileCarrier interface {
+	carrier
+	// addFiles has the next Write carry the files, and then close them.
+	addFiles([]*os.File)
+	// takeFiles returns the oldest files that came with the bytes read so far.
+	takeFiles(count int) ([]*os.File, error)
 }
 
 // An offer says how a holder reaches a region.
@@ -80,11 +91,23 @@ func (c *fabricCarrier) accept(m *mux, _ remote.Grant, o offer) (remote.Accessor
 
 func (c *fabricCarrier) release() {}
 
+// A cutOffError ends a link through which the peer's device can start nothing more:
+// the peer has closed it after its last operation, or the queue pair is destroyed.
+type cutOffError struct{ error }
+
+func (e cutOffError) Unwrap() error { return e.error }
+
 func (c *fabricCarrier) Read(p []byte) (int, error) {
 	for len(c.unread) == 0 {
 		size, err := c.fabric.ReceiveControl(c.ctx, &c.message)
-		if err != nil {
+		switch {
+		case err == nil:
+		case errors.Is(err, io.EOF):
+			return 0, cutOffError{errPeerClosed}
+		case errors.Is(err, net.ErrClosed), c.ctx.Err() != nil:
 			return 0, err
+		default:
+			return 0, cutOffError{err}
 		}
 		c.unread = c.message[:size]
 	}

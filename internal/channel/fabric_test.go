@@ -119,19 +119,19 @@ func (r *rig) connect() *Channel {
 	return c
 }
 
-func (r *rig) tryAttach(c *Channel, rights region.Rights) (*remote.Remote, error) {
+func (r *rig) tryAttach(c *Channel, rights region.Rights) (remote.Part, error) {
 	handle, err := r.region.Handle(rights)
 	r.check(err)
 	return c.Attach(r.Context(), handle)
 }
 
-func (r *rig) attach(c *Channel, rights region.Rights) *remote.Remote {
+func (r *rig) attach(c *Channel, rights region.Rights) remote.Part {
 	held, err := r.tryAttach(c, rights)
 	r.check(err)
 	return held
 }
 
-func read(ctx context.Context, held *remote.Remote, p []byte) error {
+func read(ctx context.Context, held remote.Part, p []byte) error {
 	return remote.Transfer(ctx, held, link.Read, []remote.Range{{Offset: 0, Bytes: p}})
 }
 

@@ -13,7 +13,8 @@ import (
 
 type frameKind uint8
 
-// The kinds of frame that a mux exchanges. The first three appear only in framed mode.
+// The kinds of frame that a mux exchanges. The first three appear only in framed
+// mode, except for a frameClose with flagGoodbye.
 const (
 	frameData    frameKind = iota + 1 // bytes of the message stream
 	frameCredit                       // word: how many more of them may come
@@ -24,6 +25,19 @@ const (
 	frameDone                         // a read's bytes, or an atomic's old word
 	frameFailed                       // text; code: cause
 	frameRevoked                      // word: grant
+
+	// With flagLeases.
+	frameAttachLease // word: lease; answered like frameAttach
+	frameGate        // two descriptors, for lease.OpenGate
+	frameEndLease    // word: lease
+	frameLeaseEnded  // word: lease
+
+	// With flagLoans, in direct mode.
+	frameSegment  // words: segment, size of its buffers; on shm, a descriptor
+	frameMirrored // words: segment, address, key; code: 1 if accepted
+	frameWithdraw // word: segment
+	frameReturned // words: segment, mask of buffers
+	frameTaking   // this end accepts segments on rdma
 )
 
 const (
@@ -45,6 +59,17 @@ var bodySizes = [...][2]uint32{
 	frameDone:    {0, remote.MaxBounced},
 	frameFailed:  {0, maxText},
 	frameRevoked: {wordSize, wordSize},
+
+	frameAttachLease: {wordSize, wordSize},
+	frameGate:        {0, 0},
+	frameEndLease:    {wordSize, wordSize},
+	frameLeaseEnded:  {wordSize, wordSize},
+
+	frameSegment:  {2 * wordSize, 2 * wordSize},
+	frameMirrored: {3 * wordSize, 3 * wordSize},
+	frameWithdraw: {wordSize, wordSize},
+	frameReturned: {2 * wordSize, 2 * wordSize},
+	frameTaking:   {0, 0},
 }
 
 // The bits of frameGranted's code above the rights. With neither way, the

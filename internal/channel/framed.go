@@ -165,9 +165,16 @@ func (l *framedLink) receiveCredit(n uint64) error {
 	return nil
 }
 
-// flush writes credit that is due and one chunk of data, and reports whether
+// pending returns the oldest chunk of frames that are still to be written.
+func (l *framedLink) pending() []byte {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.out.peek()
+}
+
+// flush writes credit that is due and the data that pending gave, and reports whether
 // more may be waiting. After the frameClose it returns errSaidClose.
-func (l *framedLink) flush(w io.Writer, scratch []byte) (more bool, err error) {
+func (l *framedLink) flush(w io.Writer, data, scratch []byte) (more bool, err error) {
 	l.mu.Lock()
 	control := scratch[:0]
 	if l.consumed >= streamWindow/4 {
@@ -175,8 +182,7 @@ func (l *framedLink) flush(w io.Writer, scratch []byte) (more bool, err error) {
 		l.allowed += l.consumed
 		l.consumed = 0
 	}
-	data := l.out.peek()
-	last := l.closing && data == nil
+	last := l.closing && l.out.size == 0
 	l.mu.Unlock()
 	if last {
 		control = appendFrame(control, frame{kind: frameClose})

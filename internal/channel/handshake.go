@@ -23,6 +23,12 @@ const (
 const (
 	flagBare    = 1 << iota // this end holds the link that identity names
 	flagRequire             // this end refuses framed mode
+	flagGoodbye             // on shm, Close sends a frameClose
+	flagLeases
+	flagLoans
+
+	// features are the flags that take effect if both ends set them.
+	features = flagGoodbye | flagLeases | flagLoans
 )
 
 // ErrNotDirect is the error of a handshake that could not have the direct mode
@@ -75,9 +81,12 @@ func handshakeEOF(err error) error {
 
 // terms are the outcome of a handshake.
 type terms struct {
-	maxSize int
-	fabric  link.Fabric
-	side    carrier // in direct mode, what carries the mux; otherwise nil
+	maxSize          int
+	features         uint8
+	nonce, peerNonce uint64
+	fabric           link.Fabric // on rdma
+	files            fileCarrier // on shm
+	side             carrier     // in direct mode, what carries the mux; otherwise nil
 }
 
 // handshake closes conn if ctx ends first: a deadline would spoil TLS for good
@@ -101,7 +110,7 @@ func handshake(ctx context.Context, conn net.Conn, cfg *Config) (terms, error) {
 func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	var nonce [8]byte
 	_, _ = rand.Read(nonce[:]) // never fails
-	ours := hello{maxSize: uint64(cfg.MaxMessageSize), nonce: word(nonce[:], 0)}
+	ours := hello{flags: features, maxSize: uint64(cfg.MaxMessageSize), nonce: word(nonce[:], 0)}
 	if cfg.RequireDirect {
 		ours.flags |= flagRequire
 	}
@@ -116,7 +125,7 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	if theirs.nonce == ours.nonce {
 		return terms{}, protocolError("it echoes what it is sent")
 	}
-	agreed := terms{maxSize: int(min(ours.maxSize, theirs.maxSize))}
+	agreed := terms{maxSize: int(min(ours.maxSize, theirs.maxSize)), features: theirs.flags & features, nonce: ours.nonce, peerNonce: theirs.nonce}
 	if ours.flags&theirs.flags&flagBare == 0 || ours.identity != theirs.identity {
 		if (ours.flags|theirs.flags)&flagRequire != 0 {
 			return terms{}, fmt.Errorf("%w: %s", ErrNotDirect, whyFramed(conn, ours, theirs))
@@ -128,7 +137,8 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 		agreed.fabric = cfg.Bare.KeepLink().Fabric
 		agreed.side = newFabricCarrier(agreed.fabric)
 	case info.Files != nil:
-		agreed.side, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
+		agreed.files, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
+		agreed.side = agreed.files
 	default:
 		err = fmt.Errorf("the path has no way to attach memory: %w", errors.ErrUnsupported)
 	}

@@ -7,26 +7,34 @@ import (
 	"math"
 	"slices"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/remote"
 )
 
-// Attach asks the peer for the region that handle names.
-func (c *Channel) Attach(ctx context.Context, handle []byte) (*remote.Remote, error) {
+// Attach gives access to the region or the lease that handle names.
+func (c *Channel) Attach(ctx context.Context, handle []byte) (remote.Part, error) {
+	if lease.IsHandle(handle) {
+		return c.mux.attachLease(ctx, handle)
+	}
 	token, err := region.ParseHandle(handle)
 	if err != nil {
-		return nil, err
+		return remote.Part{}, err
 	}
-	return c.mux.pipeline.Attach(ctx, c.mux, token)
+	r, err := c.mux.pipeline.Attach(ctx, c.mux, token, 0)
+	if err != nil {
+		return remote.Part{}, err
+	}
+	return r.Whole(), nil
 }
 
 // Submit implements remote.Submitter. It queues a request to the region's owner.
 func (m *mux) Submit(op *remote.Op) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.err != nil {
-		return m.err
+	if err := m.failure(); err != nil {
+		return err
 	}
 	m.requests = append(m.requests, op)
 	m.work.Notify()
@@ -37,17 +45,23 @@ func (m *mux) Submit(op *remote.Op) error {
 // Op, so even a false reply cannot free memory that the writer is reading.
 func (m *mux) appendRequest(b []byte, op *remote.Op) []byte {
 	f := frame{kind: frameAccess, code: uint8(op.Verb), tag: uint16(op.Tag)}
-	switch op.Verb {
-	case 0:
+	grant := op.Grant
+	if op.Lease != 0 {
+		grant = uint64(op.Lease) | leaseBit
+	}
+	switch {
+	case op.Verb == 0 && op.Lease != 0:
+		b = appendFrame(b, frame{kind: frameAttachLease, tag: f.tag}, uint64(op.Lease))
+	case op.Verb == 0:
 		f.kind, f.size = frameAttach, len(op.Token)
 		b = append(f.append(b), op.Token[:]...)
-	case link.Read:
-		b = appendFrame(b, f, op.Grant, op.RemoteOffset, uint64(op.Length), 0)
-	case link.Write:
+	case op.Verb == link.Read:
+		b = appendFrame(b, f, grant, op.RemoteOffset, uint64(op.Length), 0)
+	case op.Verb == link.Write:
 		f.size = len(op.Bounce)
-		b = append(appendFrame(b, f, op.Grant, op.RemoteOffset, 0, 0), op.Bounce...)
+		b = append(appendFrame(b, f, grant, op.RemoteOffset, 0, 0), op.Bounce...)
 	default:
-		b = appendFrame(b, f, op.Grant, op.RemoteOffset, op.Operand, op.Swap)
+		b = appendFrame(b, f, grant, op.RemoteOffset, op.Operand, op.Swap)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -111,17 +125,30 @@ func (m *mux) receiveGranted(f frame, body []byte) error {
 		if errors.Is(err, errBadOffer) {
 			return nil, protocolError("it grants %d bytes with code %#x", grant.Size, f.code)
 		}
-		if err == nil {
-			op.Result = remote.New(grant, accessor, m.regions, m.forget)
-			m.mu.Lock()
-			m.remotes[op.Result] = struct{}{}
-			m.mu.Unlock()
+		switch {
+		case err != nil:
+		case op.Lease == 0:
+			op.Result = m.adopt(grant, accessor)
+		default:
+			if fatal = m.openGate(); fatal == nil {
+				m.acceptBase(grant, o, accessor)
+			}
 		}
-		return err, nil
+		return err, fatal
 	})
 }
 
+// adopt returns a Remote that ends with the mux, or with its grant.
+func (m *mux) adopt(grant remote.Grant, accessor remote.Accessor) *remote.Remote {
+	r := remote.New(grant, accessor, m.regions, m.forget)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.remotes[r] = struct{}{}
+	return r
+}
+
 func (m *mux) forget(r *remote.Remote) {
+	m.leases.forget(r)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	delete(m.remotes, r)

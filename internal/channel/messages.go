@@ -13,6 +13,7 @@ import (
 	"io"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/loan"
 	"github.com/verbline/verbline/internal/stream"
 )
 
@@ -23,6 +24,7 @@ const (
 	recordWhole        // a message
 	recordBegin        // the length of a message in pieces; abandons an unfinished one
 	recordPiece        // the next bytes of that message
+	recordLoan         // with flagLoans: a message whose bytes lie in the buffer that the next word names
 
 	headerSize = 8
 )
@@ -48,6 +50,10 @@ type Messages struct {
 	maxSize  int // of a message
 	onePiece int // the largest message that is not cut up
 	fragment int
+	mirror   *loan.Mirror // nil unless messages can come as references
+	broke    func(error)  // is told of a record that breaks the rules
+
+	outHeap, inHeap loan.Heap // for loans that are copied
 
 	// Guarded by out.
 	reserved []byte // the link's room, while it is lent
@@ -56,14 +62,15 @@ type Messages struct {
 	_ [64]byte // keeps a sender and a receiver off each other's cache line
 
 	// Guarded by in.
-	borrowed int    // the size of the record that is lent in place
-	inSpare  []byte // lent for a message that came in pieces
-	total    int    // the length of the message that is arriving in pieces, or 0
-	part     []byte // what a cancelled call had received of it
+	borrowed arrival // the message that is lent
+	inSpare  []byte  // lent for a message that came in pieces
+	total    int     // the length of the message that is arriving in pieces, or 0
+	part     []byte  // what a cancelled call had received of it
 	broken   error
 }
 
 func (m *Messages) init(conn *stream.Conn, maxSize int, cfg *Config) {
+	m.broke = func(error) {}
 	m.conn, m.in, m.out = conn, conn.Receiver(), conn.Sender()
 	m.maxSize, m.fragment, m.onePiece = maxSize, cfg.MaxFragSize, min(cfg.EagerLimit, maxSize)
 }
@@ -78,6 +85,18 @@ func (m *Messages) opError(op string, err error) error {
 		return err
 	}
 	return m.conn.OpError(op, err)
+}
+
+// dropSpares frees the buffers of a closed channel, unless they are on loan.
+func (m *Messages) dropSpares() {
+	if m.in.Lock(context.Background()) == nil {
+		m.inSpare, m.part = nil, nil
+		m.in.Unlock()
+	}
+	if m.out.Lock(context.Background()) == nil {
+		m.outSpare = nil
+		m.out.Unlock()
+	}
 }
 
 // trimSpare drops a buffer that is too large to keep between loans.

@@ -1,26 +1,32 @@
 package channel
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
-	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/remote"
 	"github.com/verbline/verbline/internal/wait"
+	"github.com/verbline/verbline/quota"
 )
 
 var (
-	errSaidClose  = errors.New("this end has sent its last frame")
-	errPeerClosed = fmt.Errorf("the peer has closed the channel: %w", syscall.EPIPE)
-	errPeerGone   = fmt.Errorf("the peer has gone: %w", syscall.ECONNRESET)
+	errSaidClose   = errors.New("this end has sent its last frame")
+	errSaidGoodbye = errors.New("this end has said that it closes")
+	errPeerClosed  = fmt.Errorf("the peer has closed the channel: %w", syscall.EPIPE)
+	errPeerGone    = fmt.Errorf("the peer has gone: %w", syscall.ECONNRESET)
 )
+
+// goodbyeWait bounds the wait for room in the socket of a peer that is paused.
+const goodbyeWait = time.Second
 
 // A mux exchanges frames with the peer: requests for remote access and their
 // replies, and in framed mode the message stream too.
@@ -29,32 +35,40 @@ var (
 // the carrier: data has credit, a reply has its Op, and a request has one of
 // remote.Depth places in owed. So two muxes cannot block each other.
 type mux struct {
+	terms
 	carrier  carrier
 	framed   *framedLink // nil in direct mode
 	regions  *region.Registry
+	payer    *quota.Group
 	linger   time.Duration
+	closing  func() bool // reports whether this end has begun to close the connection
 	pipeline *remote.Pipeline
+	leases   leases
+	loans    *loans // nil unless messages can travel as references
 
-	work     wait.Signal // notified when the writer should look
+	work     wait.Signal   // notified when the writer should look
+	ended    chan struct{} // closed when err has been set
 	stopping chan struct{}
 	done     chan struct{} // closed when both goroutines have ended
 	stopOnce sync.Once
 
+	err atomic.Pointer[error] // why the channel has ended; set once, under mu
+
 	mu       sync.Mutex
-	err      error // why remote access has ended; set once
+	finished bool
 	requests []*remote.Op
 	awaited  [remote.Depth]*remote.Op // requests that have been written, by tag
 	remotes  map[*remote.Remote]struct{}
 	owed     []reply
-	revoked  []uint64 // grants whose end the peer has yet to hear of
-	grants   map[uint64]*region.Grant
+	notices  []notice
+	grants   map[uint64]admission
 }
 
-func newMux(c carrier, fabric link.Fabric, cfg *Config) *mux {
+func newMux(c carrier, agreed terms, cfg *Config) *mux {
 	return &mux{
-		carrier: c, pipeline: remote.NewPipeline(fabric), regions: cfg.Regions, linger: cfg.Linger,
-		work: wait.NewSignal(), stopping: make(chan struct{}), done: make(chan struct{}),
-		remotes: map[*remote.Remote]struct{}{}, grants: map[uint64]*region.Grant{},
+		terms: agreed, carrier: c, pipeline: remote.NewPipeline(agreed.fabric), regions: cfg.Regions, payer: cfg.Payer, linger: cfg.Linger,
+		work: wait.NewSignal(), ended: make(chan struct{}), stopping: make(chan struct{}), done: make(chan struct{}),
+		remotes: map[*remote.Remote]struct{}{}, grants: map[uint64]admission{}, leases: leases{bases: map[uint64]leaseBase{}},
 	}
 }
 
@@ -62,7 +76,11 @@ func (m *mux) start() {
 	go func() {
 		var writer sync.WaitGroup
 		writer.Go(m.runWriter)
-		m.stop(m.runReader())
+		err := m.runReader()
+		m.stop(err)
+		if _, cutOff := errors.AsType[cutOffError](err); cutOff && m.leases.owned() != nil {
+			m.leases.owned().CutOff()
+		}
 		writer.Wait()
 		m.finish()
 		close(m.done)
@@ -73,9 +91,17 @@ func (m *mux) start() {
 func (m *mux) refuse(cause error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.err == nil {
-		m.err = cause
+	if m.err.CompareAndSwap(nil, &cause) {
+		close(m.ended)
 	}
+}
+
+// failure returns the cause that refuse has recorded, or nil.
+func (m *mux) failure() error {
+	if cause := m.err.Load(); cause != nil {
+		return *cause
+	}
+	return nil
 }
 
 // stop makes both goroutines end. The first cause stands.
@@ -99,14 +125,21 @@ func (m *mux) finish() {
 	m.mu.Lock()
 	pending, remotes, grants := append(m.requests, m.awaited[:]...), m.remotes, m.grants
 	m.requests, m.awaited, m.remotes, m.grants = nil, [remote.Depth]*remote.Op{}, nil, nil
+	for _, n := range m.notices {
+		closeFiles(n.files)
+	}
+	m.finished, m.notices = true, nil
 	m.mu.Unlock()
+	if m.loans != nil {
+		m.loans.pool.Stop()
+	}
 	for _, s := range pending {
 		if s != nil {
-			s.Complete(m.err)
+			s.Complete(m.failure())
 		}
 	}
 	for r := range remotes {
-		r.End(m.err)
+		r.End(m.failure())
 	}
 	for _, grant := range grants {
 		grant.Unwatch(m)
@@ -114,72 +147,42 @@ func (m *mux) finish() {
 	m.carrier.release()
 }
 
-// close ends remote access. The link has closed.
+// abort ends the calls in progress. Close has been called, and the link may go on
+// delivering in the background.
+func (m *mux) abort() {
+	m.refuse(net.ErrClosed)
+	m.mu.Lock()
+	remotes := slices.Collect(maps.Keys(m.remotes))
+	m.mu.Unlock()
+	for _, r := range remotes {
+		r.End(m.failure())
+	}
+	m.pipeline.Abort()
+	if m.loans != nil {
+		m.loans.pool.Stop()
+	}
+}
+
+// close frees what the mux holds. The link has been reset, so the peer's device can
+// no longer reach a lease.
 func (m *mux) close() {
+	m.refuse(net.ErrClosed)
+	if m.files != nil && m.features&flagGoodbye != 0 {
+		// The end of a socket looks the same whether its process has closed it or died.
+		m.post(notice{kind: frameClose})
+		timer := time.NewTimer(min(m.linger, goodbyeWait))
+		defer timer.Stop()
+		select {
+		case <-m.stopping:
+		case <-timer.C:
+		}
+	}
 	m.stop(net.ErrClosed)
 	<-m.done
 	m.pipeline.Close()
-}
-
-func (m *mux) runReader() error {
-	size := 512
-	if m.framed != nil {
-		size = 8 << 10
-	}
-	r := bufio.NewReaderSize(m.carrier, size)
-	body := make([]byte, maxText)
-	for {
-		if err := m.readFrame(r, body); err != nil {
-			return carrierError(err)
-		}
-	}
-}
-
-// carrierError gives the many ways in which a stream just ends the one errno.
-func carrierError(err error) error {
-	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.ErrClosedPipe) {
-		return errPeerGone
-	}
-	return err
-}
-
-func (m *mux) readFrame(r io.Reader, body []byte) error {
-	if _, err := io.ReadFull(r, body[:frameHeaderSize]); err != nil {
-		return err
-	}
-	f, err := parseFrame(body)
-	switch {
-	case err != nil:
-		return err
-	case f.kind <= frameClose && m.framed == nil:
-		return protocolError("a frame of kind %d came in direct mode", f.kind)
-	case f.kind == frameData:
-		return m.framed.receiveData(r, f.size)
-	case f.kind == frameDone:
-		return m.receiveDone(r, f)
-	case f.kind == frameAccess:
-		body = body[:fixedSize]
-	default:
-		body = body[:f.size]
-	}
-	if _, err := io.ReadFull(r, body); err != nil {
-		return err
-	}
-	switch f.kind {
-	case frameCredit:
-		return m.framed.receiveCredit(word(body, 0))
-	case frameAttach:
-		return m.owe(reply{tag: f.tag, token: region.Token(body)})
-	case frameAccess:
-		return m.receiveAccess(r, f, body)
-	case frameGranted:
-		return m.receiveGranted(f, body)
-	case frameFailed:
-		return m.receiveFailed(f, body)
-	case frameRevoked:
-		m.receiveRevoked(word(body, 0))
-		return nil
-	default:
-		return errPeerClosed
+	m.leases.close()
+	if m.loans != nil {
+		m.loans.pool.Close()
+		m.loans.mirror.Close()
 	}
 }

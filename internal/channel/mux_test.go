@@ -44,7 +44,7 @@ func play(t *testing.T, body func(*script)) {
 		defer s.region.Close()
 		go func() {
 			s.say(peerHello)
-			s.expect("564c4348 01 00 0000  0000004000000000 0000000000000000")
+			s.expect("564c4348 01 1c 0000  0000004000000000 0000000000000000")
 			_, _ = io.ReadFull(theirs, make([]byte, 8)) // the nonce
 		}()
 		s.channel, err = New(t.Context(), ours, cfg)
@@ -82,7 +82,7 @@ func (s *script) token(rights region.Rights) []byte {
 }
 
 // attach has the channel attach a region of the script's.
-func (s *script) attach(reply string) (*remote.Remote, error) {
+func (s *script) attach(reply string) (remote.Part, error) {
 	token := region.Token{15: 9}
 	go func() {
 		s.expect("04 00 0000 10000000", token[:]...)

@@ -2,6 +2,7 @@ package channel
 
 import (
 	"errors"
+	"net"
 	"time"
 
 	"github.com/verbline/verbline/internal/remote"
@@ -9,7 +10,11 @@ import (
 
 func (m *mux) runWriter() {
 	err := m.write()
-	if err == nil {
+	switch {
+	case errors.Is(err, errSaidGoodbye):
+		m.stop(net.ErrClosed)
+		return
+	case err == nil, m.fabric != nil: // the reader meets a fabric's failure too
 		return
 	}
 	err = carrierError(err)
@@ -40,9 +45,14 @@ func (m *mux) write() error {
 				return nil
 			}
 		}
+		// A message must not overtake a request that was made before it.
+		var data []byte
+		if m.framed != nil {
+			data = m.framed.pending()
+		}
 		err := control.write(m)
 		if err == nil && m.framed != nil {
-			more, err = m.framed.flush(m.carrier, scratch)
+			more, err = m.framed.flush(m.carrier, data, scratch)
 		}
 		if err != nil {
 			return err
@@ -55,7 +65,7 @@ func (m *mux) write() error {
 type outbox struct {
 	requests []*remote.Op
 	replies  []reply
-	revoked  []uint64
+	notices  []notice
 	out      []byte // frames not yet written
 }
 
@@ -64,20 +74,22 @@ func (b *outbox) write(m *mux) error {
 	m.mu.Lock()
 	b.requests = append(b.requests[:0], m.requests...)
 	b.replies, m.owed = m.owed, b.replies[:0]
-	b.revoked, m.revoked = m.revoked, b.revoked[:0]
+	b.notices, m.notices = m.notices, b.notices[:0]
 	m.mu.Unlock()
-	if len(b.requests)+len(b.replies)+len(b.revoked) == 0 {
+	if len(b.requests)+len(b.replies)+len(b.notices) == 0 {
 		return nil
 	}
 	buffer := getChunk()
 	defer func() {
+		for _, n := range b.notices {
+			closeFiles(n.files) // which a failure has left unsent
+		}
 		b.out = nil
 		buffer.recycle()
 	}()
 	b.out = buffer.bytes[:0]
-	for _, id := range b.revoked {
-		b.out = appendFrame(b.out, frame{kind: frameRevoked}, id)
-		if err := b.makeRoom(m); err != nil {
+	for i := range b.notices {
+		if err := b.announce(m, &b.notices[i]); err != nil {
 			return err
 		}
 	}

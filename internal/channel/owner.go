@@ -3,6 +3,7 @@ package channel
 import (
 	"io"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/remote"
@@ -13,11 +14,47 @@ type reply struct {
 	tag    uint16
 	verb   link.Verb    // 0 for an attachment
 	token  region.Token // of an attachment
-	grant  *region.Grant
+	lease  lease.ID     // of an attachment, in place of the token
+	target target
 	offset int64 // of a read, which is done as the reply is written
 	length int
 	old    uint64
 	err    error
+}
+
+// An admission is a grant that the peer has attached.
+type admission struct {
+	*region.Grant
+	whole bool // the peer has shown its handle, and not only a lease on a part
+}
+
+// A target is what an access names: a grant, a lease, or nothing that exists.
+type target struct {
+	grant *region.Grant
+	table *lease.Table
+	lease lease.ID
+}
+
+func (m *mux) findTarget(name uint64) target {
+	if name&leaseBit != 0 {
+		return target{table: m.leases.owned(), lease: lease.ID(name &^ leaseBit)}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if admitted := m.grants[name]; admitted.whole {
+		return target{grant: admitted.Grant}
+	}
+	return target{}
+}
+
+func (t target) do(a region.Access) (old uint64, _ error) {
+	switch {
+	case t.grant != nil:
+		return t.grant.Do(a)
+	case t.table != nil:
+		return t.table.Do(t.lease, a)
+	}
+	return 0, region.ErrRevoked
 }
 
 func (m *mux) owe(r reply) error {
@@ -48,16 +85,11 @@ func (m *mux) receiveAccess(r io.Reader, f frame, fixed []byte) error {
 			return err
 		}
 	}
-	m.mu.Lock()
-	answer := reply{tag: f.tag, verb: access.Verb, grant: m.grants[word(fixed, 0)]}
-	m.mu.Unlock()
-	switch {
-	case answer.grant == nil:
-		answer.err = region.ErrRevoked
-	case access.Verb == link.Read:
+	answer := reply{tag: f.tag, verb: access.Verb, target: m.findTarget(word(fixed, 0))}
+	if access.Verb == link.Read {
 		answer.offset, answer.length = access.Offset, int(access.Operand)
-	default:
-		answer.old, answer.err = answer.grant.Do(access)
+	} else {
+		answer.old, answer.err = answer.target.do(access)
 	}
 	return m.owe(answer)
 }
@@ -75,7 +107,7 @@ func (b *outbox) answer(m *mux, r *reply) error {
 		done.size = r.length
 		out := done.append(b.out)
 		end := len(out) + r.length
-		if _, r.err = r.grant.Do(region.Access{Verb: link.Read, Offset: r.offset, Bytes: out[len(out):end]}); r.err == nil {
+		if _, r.err = r.target.do(region.Access{Verb: link.Read, Offset: r.offset, Bytes: out[len(out):end]}); r.err == nil {
 			b.out = out[:end]
 		}
 	default:
@@ -87,10 +119,17 @@ func (b *outbox) answer(m *mux, r *reply) error {
 	return nil
 }
 
-// grant answers a frameAttach. It runs on the writer, so that a notice of
-// revocation cannot overtake the answer.
+// grant answers a frameAttach or a frameAttachLease. It runs on the writer, so
+// that a notice of revocation cannot overtake the answer.
 func (b *outbox) grant(m *mux, r *reply) error {
-	grant, o, err := m.admit(r.token)
+	var grant *region.Grant
+	var err error
+	if r.lease == 0 {
+		grant = m.regions.Find(r.token)
+	} else if grant, err = b.admitLease(m, r.lease); err != nil {
+		return err
+	}
+	o, err := m.admit(grant, r.lease == 0)
 	if err != nil {
 		b.out = appendFailure(b.out, r.tag, err)
 		return nil
@@ -100,30 +139,27 @@ func (b *outbox) grant(m *mux, r *reply) error {
 	return b.flush(m) // one Write carries the files of only one offer
 }
 
-// admit lets the peer use the grant that token names.
-func (m *mux) admit(token region.Token) (*region.Grant, offer, error) {
-	grant := m.regions.Find(token)
+// admit lets the peer use a grant, which may be nil: the whole of it, or its leases.
+func (m *mux) admit(grant *region.Grant, whole bool) (offer, error) {
 	if grant == nil {
-		return nil, offer{}, region.ErrRevoked
+		return offer{}, region.ErrRevoked
 	}
 	m.mu.Lock()
-	m.grants[grant.ID] = grant
+	m.grants[grant.ID] = admission{grant, whole || m.grants[grant.ID].whole}
 	m.mu.Unlock()
 	if err := grant.Watch(m); err != nil {
 		m.Revoked(grant.ID)
-		return nil, offer{}, err
+		return offer{}, err
 	}
-	o, err := m.carrier.offer(grant)
-	return grant, o, err
+	return m.carrier.offer(grant)
 }
 
 // Revoked implements region.Watcher.
 func (m *mux) Revoked(id uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.grants[id] != nil {
+	if m.grants[id].Grant != nil {
 		delete(m.grants, id)
-		m.revoked = append(m.revoked, id)
-		m.work.Notify()
+		m.postLocked(notice{kind: frameRevoked, words: words{id}})
 	}
 }

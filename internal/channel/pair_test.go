@@ -31,6 +31,7 @@ type path struct {
 	direct  bool
 	slow    bool // keeps transfers short
 	wrap    func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
+	moving  func(t testing.TB, a, b net.Conn) (stop func()) // replaces the links after the handshake
 }
 
 var (
@@ -166,6 +167,7 @@ type pair struct {
 	nodeA, nodeB *verbline.Node
 	listener     net.Listener
 	a, b         *verbline.Channel
+	stopMoving   func() // a Close in the midst of a move would look like a death
 }
 
 func (p path) nodes(t testing.TB, cfg verbline.Config) *pair {
@@ -175,7 +177,7 @@ func (p path) nodes(t testing.TB, cfg verbline.Config) *pair {
 	listener, err := (&verbline.ListenConfig{Node: nodeA}).Listen(bounded(t), "tcp", net.JoinHostPort(host, "0"))
 	check(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
-	return &pair{path: p, nodeA: nodeA, nodeB: nodeB, listener: listener}
+	return &pair{path: p, nodeA: nodeA, nodeB: nodeB, listener: listener, stopMoving: func() {}}
 }
 
 func (p path) pair(t testing.TB) *pair {
@@ -217,6 +219,9 @@ func (p *pair) connect(t testing.TB) {
 	t.Helper()
 	a, b := p.conns(t)
 	check(t, errors.Join(p.handshake(t, a, b, verbline.ChannelConfig{}, verbline.ChannelConfig{})))
+	if p.path.moving != nil {
+		p.stopMoving = p.path.moving(t, a, b)
+	}
 }
 
 // exchange shows that a message still gets through each way.

@@ -3,7 +3,9 @@ package channel
 import (
 	"context"
 	"encoding/binary"
+	"slices"
 
+	"github.com/verbline/verbline/internal/loan"
 	"github.com/verbline/verbline/internal/stream"
 )
 
@@ -29,13 +31,17 @@ func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 			}
 		}
 	}
-	message, record, err := m.receive(ctx, buf[:0])
-	if record != nil {
-		message = append(buf[:0], record[headerSize:]...)
-		m.in.Release(len(record))
+	defer m.in.Unlock()
+	got, err := m.receive(ctx, buf[:0], nil)
+	switch {
+	case got.record > 0:
+		got.bytes = append(buf[:0], got.bytes...)
+		m.in.Release(got.record)
+	case got.buffer != nil:
+		got.bytes = append(buf[:0], got.bytes...)
+		got.buffer.Free()
 	}
-	m.in.Unlock()
-	return message, err
+	return got.bytes, err
 }
 
 // Borrow lends the next message until Release.
@@ -44,35 +50,44 @@ func (m *Messages) Borrow(ctx context.Context) ([]byte, stream.Loan, error) {
 		return nil, 0, m.opError("receive", err)
 	}
 	defer m.in.Unlock()
-	message, record, err := m.receive(ctx, m.inSpare[:0])
-	switch {
-	case err != nil:
+	got, err := m.receive(ctx, m.inSpare[:0], nil)
+	if err != nil {
 		return nil, 0, err
-	case record != nil:
-		message, m.borrowed = record[headerSize:], len(record)
-	default:
-		m.inSpare = message
 	}
-	return message[:len(message):len(message)], m.in.Lend(record != nil), nil
+	if m.borrowed = got; got.record == 0 && got.buffer == nil {
+		m.inSpare = got.bytes
+	}
+	return slices.Clip(got.bytes), m.in.Lend(got.record > 0), nil
 }
 
 // Release ends the loan of a message. It ignores one that has ended.
-func (m *Messages) Release(loan stream.Loan) {
-	if !m.in.Reclaim(loan) {
+func (m *Messages) Release(lent stream.Loan) {
+	if !m.in.Reclaim(lent) {
 		return
 	}
 	if m.in.InPlace() {
-		m.in.Release(m.borrowed)
+		m.in.Release(m.borrowed.record)
 	}
+	if m.borrowed.buffer != nil {
+		m.borrowed.buffer.Free()
+	}
+	m.borrowed = arrival{}
 	trimSpare(&m.inSpare)
 	m.in.EndLoan()
 }
 
-// receive waits for a message. One that came whole is returned as its record,
-// which the caller consumes; one that came in pieces is put together, in buf if
-// it fits.
-func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []byte, _ error) {
-	message = buf
+// An arrival is a message, and where it lies: in the link, in a buffer of the
+// Mirror, or else in memory that is the caller's.
+type arrival struct {
+	bytes  []byte
+	record int          // the size of its record, which the caller consumes
+	buffer *loan.Buffer // which the caller frees
+}
+
+// receive waits for a message. One that comes in pieces is put together in buf
+// if it fits. If bufferFor is set, it replaces buf once the length is known.
+func (m *Messages) receive(ctx context.Context, buf []byte, bufferFor func(total int) []byte) (arrival, error) {
+	message := buf
 	if m.part != nil {
 		message, m.part = m.part, nil
 	}
@@ -84,7 +99,7 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 			} else {
 				m.total = 0
 			}
-			return nil, nil, m.opError("receive", err)
+			return arrival{}, m.opError("receive", err)
 		}
 		// The peer can still change data, so the header is read just this once.
 		var header uint64
@@ -98,10 +113,22 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 		switch {
 		case kind == recordWhole && n <= present && n <= uint64(m.maxSize):
 			m.total = 0
-			return nil, data[:headerSize+n], nil
+			return arrival{bytes: data[headerSize : headerSize+n], record: headerSize + int(n)}, nil
+		case kind == recordLoan && m.mirror != nil && present >= wordSize && n <= uint64(m.maxSize):
+			b, err := m.mirror.Resolve(loan.Reference(word(data, 1)), int(n))
+			if err != nil {
+				m.refuse("%v", err)
+				continue
+			}
+			m.total = 0
+			m.in.Release(headerSize + wordSize)
+			return arrival{bytes: b.Bytes[:n], buffer: b}, nil
 		case kind == recordPad:
 			m.in.Release(1)
 		case kind == recordBegin && n > 0 && n <= uint64(m.maxSize):
+			if bufferFor != nil {
+				buf = bufferFor(int(n))
+			}
 			m.total, message = int(n), buf
 			m.in.Release(headerSize)
 		case kind == recordPiece && n > 0 && n <= present && m.total > 0 && n <= uint64(m.total-len(message)):
@@ -113,16 +140,17 @@ func (m *Messages) receive(ctx context.Context, buf []byte) (message, record []b
 			if m.total = 0; len(message) <= cap(buf) && !sameStart(message, buf) {
 				message = append(buf, message...)
 			}
-			return message, nil, nil
+			return arrival{bytes: message}, nil
 		default:
 			m.refuse("a record of kind %d and length %d is out of place or too long", kind, n)
 		}
 	}
-	return nil, nil, m.broken
+	return arrival{}, m.broken
 }
 
 func (m *Messages) refuse(format string, args ...any) {
 	m.total, m.broken = 0, m.opError("receive", protocolError(format, args...))
+	m.broke(m.broken)
 }
 
 // grow makes room for n more bytes of the arriving message.

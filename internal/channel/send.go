@@ -17,15 +17,35 @@ func (m *Messages) Send(ctx context.Context, p []byte) error {
 	if len(p) <= m.onePiece && ctx.Err() == nil && m.out.TryPut(recordHeader(recordWhole, len(p)), p) {
 		return nil
 	}
-	if len(p) > m.maxSize {
-		return m.badSize(len(p))
+	return m.SendParts(ctx, p)
+}
+
+// SendParts sends the parts, one after another, as one message.
+func (m *Messages) SendParts(ctx context.Context, parts ...[]byte) error {
+	total := 0
+	for _, part := range parts {
+		total += len(part)
+	}
+	if total > m.maxSize {
+		return m.badSize(total)
 	}
 	err := m.out.Lock(ctx)
 	if err == nil {
-		err = m.send(ctx, p, m.onePiece)
+		err = m.send(ctx, parts, total, m.onePiece)
 		m.out.Unlock()
 	}
 	return m.opError("send", err)
+}
+
+// fill copies the parts' bytes from offset on to the link's room, and returns how many.
+func (m *Messages) fill(room []byte, parts [][]byte, offset int) (n int) {
+	for _, part := range parts {
+		skipped := min(offset, len(part))
+		if offset -= skipped; skipped < len(part) && n < len(room) {
+			n += m.out.Fill(room[n:], part[skipped:])
+		}
+	}
+	return n
 }
 
 func (m *Messages) badSize(n int) error {
@@ -35,47 +55,47 @@ func (m *Messages) badSize(n int) error {
 	return fmt.Errorf("%w: it has %d bytes and the channel's maximum is %d; raise MaxMessageSize at both ends", ErrTooLarge, n, m.maxSize)
 }
 
-// send cuts p up if it is longer than onePiece.
-func (m *Messages) send(ctx context.Context, p []byte, onePiece int) error {
-	if len(p) > onePiece {
-		return m.sendPieces(ctx, p)
+// send cuts the message up if it is longer than onePiece.
+func (m *Messages) send(ctx context.Context, parts [][]byte, total int, onePiece int) error {
+	if total > onePiece {
+		return m.sendPieces(ctx, parts, total)
 	}
-	size := headerSize + len(p)
+	size := headerSize + total
 	room, err := m.out.Reserve(ctx, size)
 	if err != nil {
 		return err
 	}
 	if len(room) < size {
-		return m.sendCramped(ctx, p, room)
+		return m.sendCramped(ctx, parts, total, room)
 	}
-	binary.LittleEndian.PutUint64(room, recordHeader(recordWhole, len(p)))
-	m.out.Fill(room[headerSize:], p)
+	binary.LittleEndian.PutUint64(room, recordHeader(recordWhole, total))
+	m.fill(room[headerSize:], parts, 0)
 	return m.out.Commit(size, false)
 }
 
 // sendCramped sends a small message for which the link has lent too little.
-func (m *Messages) sendCramped(ctx context.Context, p, room []byte) error {
-	if len(p) == 0 {
+func (m *Messages) sendCramped(ctx context.Context, parts [][]byte, total int, room []byte) error {
+	if total == 0 {
 		if err := m.pad(room); err != nil {
 			return err
 		}
-		return m.send(ctx, p, 0)
+		return m.send(ctx, parts, total, 0)
 	}
 	if err := m.out.Commit(0, false); err != nil {
 		return err
 	}
-	return m.sendPieces(ctx, p)
+	return m.sendPieces(ctx, parts, total)
 }
 
 // sendPieces may stop between any two pieces: the peer drops an unfinished
 // message when the next one begins.
-func (m *Messages) sendPieces(ctx context.Context, p []byte) error {
-	for rest := p; len(rest) > 0; {
+func (m *Messages) sendPieces(ctx context.Context, parts [][]byte, total int) error {
+	for sent := 0; sent < total; {
 		headers := headerSize
-		if len(rest) == len(p) {
+		if sent == 0 {
 			headers += headerSize
 		}
-		room, err := m.out.Reserve(ctx, headers+min(len(rest), m.fragment))
+		room, err := m.out.Reserve(ctx, headers+min(total-sent, m.fragment))
 		if err != nil {
 			return err
 		}
@@ -85,13 +105,13 @@ func (m *Messages) sendPieces(ctx context.Context, p []byte) error {
 			}
 			continue
 		}
-		if len(rest) == len(p) {
-			binary.LittleEndian.PutUint64(room, recordHeader(recordBegin, len(p)))
+		if sent == 0 {
+			binary.LittleEndian.PutUint64(room, recordHeader(recordBegin, total))
 		}
-		n := m.out.Fill(room[headers:], rest)
+		n := m.fill(room[headers:], parts, sent)
+		sent += n
 		binary.LittleEndian.PutUint64(room[headers-headerSize:], recordHeader(recordPiece, n))
-		rest = rest[n:]
-		if err := m.out.Commit(headers+n, len(rest) > 0); err != nil {
+		if err := m.out.Commit(headers+n, sent < total); err != nil {
 			return err
 		}
 	}
@@ -149,7 +169,7 @@ func (m *Messages) Commit(ctx context.Context, loan stream.Loan, reserved []byte
 		binary.LittleEndian.PutUint64(m.reserved, recordHeader(recordWhole, n))
 		err = m.out.Commit(headerSize+n, false)
 	default: // the bytes are in the spare buffer, or in a link that has been replaced
-		err = m.send(ctx, reserved[:n], m.fragment)
+		err = m.send(ctx, [][]byte{reserved[:n]}, n, m.fragment)
 	}
 	return m.opError("send", err)
 }

@@ -19,7 +19,7 @@ const socketName = "verbline-channel"
 
 // connectSockets gives each end one half of a socket pair. The maker passes the
 // other half through l, and says so with one byte on conn.
-func connectSockets(conn io.ReadWriter, l link.FileCarrier, maker bool) (carrier, error) {
+func connectSockets(conn io.ReadWriter, l link.FileCarrier, maker bool) (fileCarrier, error) {
 	obtain := receiveSocket
 	if maker {
 		obtain = makeSockets
@@ -70,18 +70,18 @@ var errNoFiles = errors.New("the region's descriptors did not arrive; this proce
 // region's files, so that the holder can map them.
 type socketCarrier struct {
 	*net.UnixConn
-	offered region.Files   // go with the next Write
-	arrived []region.Files // one for each offer; empty if the kernel dropped them
+	offered []*os.File   // go with the next Write
+	arrived [][]*os.File // those of each frame; empty if the kernel dropped them
 }
 
 func (s *socketCarrier) Read(p []byte) (int, error) {
 	n, fds, err := sys.Receive(s.UnixConn, p, 2)
-	switch {
-	case len(fds) == 2:
-		s.arrived = append(s.arrived, region.Files{Data: os.NewFile(uintptr(fds[0]), "region"), Flag: os.NewFile(uintptr(fds[1]), "flag")})
-	case len(fds) > 0, errors.Is(err, sys.ErrFDsDropped):
-		sys.CloseFDs(fds)
-		s.arrived, err = append(s.arrived, region.Files{}), nil
+	if len(fds) > 0 || errors.Is(err, sys.ErrFDsDropped) {
+		var files []*os.File
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), socketName))
+		}
+		s.arrived, err = append(s.arrived, files), nil
 	}
 	if len(s.arrived) > remote.Depth {
 		return 0, protocolError("it sends files that nobody asked for")
@@ -91,7 +91,7 @@ func (s *socketCarrier) Read(p []byte) (int, error) {
 
 func (s *socketCarrier) offer(grant *region.Grant) (o offer, _ error) {
 	if files, ok := grant.Share(); ok {
-		s.offered, o.way = files, wayFiles
+		s.offered, o.way = []*os.File{files.Data, files.Flag}, wayFiles
 	}
 	return o, nil
 }
@@ -100,41 +100,48 @@ func (s *socketCarrier) accept(m *mux, grant remote.Grant, o offer) (remote.Acce
 	if o.way&(wayFiles|wayKey) != wayFiles {
 		return plainCarrier{}.accept(m, grant, o)
 	}
-	files, err := s.takeFiles()
+	files, err := s.takeFiles(2)
 	if err != nil {
 		return nil, err
 	}
-	defer files.Close()
-	view, err := region.OpenView(files, grant.Size, grant.Rights)
+	defer closeFiles(files)
+	view, err := region.OpenView(region.Files{Data: files[0], Flag: files[1]}, grant.Size, grant.Rights)
 	return remote.Mapped(view), err
 }
 
-// takeFiles returns the oldest files that came with the bytes read so far.
-func (s *socketCarrier) takeFiles() (files region.Files, _ error) {
+func (s *socketCarrier) addFiles(files []*os.File) { s.offered = files }
+
+func (s *socketCarrier) takeFiles(count int) (files []*os.File, _ error) {
 	if len(s.arrived) > 0 {
 		files, s.arrived = s.arrived[0], s.arrived[1:]
 	}
-	if files.Data == nil {
-		return files, errNoFiles
+	if len(files) != count {
+		closeFiles(files)
+		return nil, errNoFiles
 	}
 	return files, nil
 }
 
 func (s *socketCarrier) release() {
 	for _, files := range s.arrived {
-		files.Close()
+		closeFiles(files)
 	}
 	s.arrived = nil
 }
 
 func (s *socketCarrier) Write(p []byte) (int, error) {
 	files := s.offered
-	if files.Data == nil {
+	if files == nil {
 		return s.UnixConn.Write(p)
 	}
-	s.offered = region.Files{}
-	defer files.Close()
-	if err := sys.Send(s.UnixConn, p, int(files.Data.Fd()), int(files.Flag.Fd())); err != nil {
+	s.offered = nil
+	defer closeFiles(files)
+	var fds []int
+	for _, f := range files {
+		// File.Fd would make a socket blocking. The descriptor lasts until closeFiles.
+		_ = sys.WithFD(f, func(fd int) error { fds = append(fds, fd); return nil })
+	}
+	if err := sys.Send(s.UnixConn, p, fds...); err != nil {
 		return 0, err
 	}
 	return len(p), nil

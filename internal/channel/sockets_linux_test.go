@@ -39,8 +39,9 @@ func TestSocketsCarryFiles(t *testing.T) {
 	defer to.release()
 	defer null.Close()
 	pass := func() error {
-		from.offered.Data, _ = os.Open(os.DevNull)
-		from.offered.Flag, _ = os.Open(os.DevNull)
+		first, _ := os.Open(os.DevNull)
+		second, _ := os.Open(os.DevNull)
+		from.addFiles([]*os.File{first, second})
 		_, err := from.Write([]byte{1})
 		if err == nil {
 			_, err = io.ReadFull(to, make([]byte, 1))
@@ -55,8 +56,8 @@ func TestSocketsCarryFiles(t *testing.T) {
 		t.Fatal(err)
 	}
 	for i, want := range []error{errNoFiles, nil, errNoFiles} {
-		files, err := to.takeFiles()
-		if files.Close(); !errors.Is(err, want) {
+		files, err := to.takeFiles(2)
+		if closeFiles(files); !errors.Is(err, want) {
 			t.Errorf("take %d gives %v, want %v", i, err, want)
 		}
 	}

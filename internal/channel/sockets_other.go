@@ -10,7 +10,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 )
 
-func connectSockets(io.ReadWriter, link.FileCarrier, bool) (carrier, error) {
+func connectSockets(io.ReadWriter, link.FileCarrier, bool) (fileCarrier, error) {
 	return nil, errors.ErrUnsupported
 }
 

@@ -2,11 +2,13 @@ package channel_test
 
 import "testing"
 
-// suite is what holds on every path.
-var suite = []struct {
+type suiteCase struct {
 	name string
 	body func(*testing.T, path)
-}{
+}
+
+// suite is what holds on every path.
+var suite = append([]suiteCase{
 	{"Mode", testMode},
 	{"Sizes", testSizes},
 	{"SmallFragments", testSmallFragments},
@@ -25,6 +27,23 @@ var suite = []struct {
 	{"Checks", testChecks},
 	{"Revoke", testRevoke},
 	{"CancelledAccess", testCancelledAccess},
+	{"Ending", testEnding},
+	{"LoansOutliveBothEnds", testLoansOutliveBothEnds},
+}, storeSuite...)
+
+// storeSuite also holds while the link is replaced.
+var storeSuite = []suiteCase{
+	{"Parts", testParts},
+	{"ManyLoans", testManyLoans},
+	{"LoanSizes", testLoanSizes},
+	{"LoanMisuse", testLoanMisuse},
+	{"CancelledLoan", testCancelledLoan},
+	{"Leases", testLeases},
+	{"LeaseChecks", testLeaseChecks},
+	{"EndFencesAccess", testEndFencesAccess},
+	{"WriteNotify", testWriteNotify},
+	{"Started", testStarted},
+	{"Calls", testCalls},
 }
 
 func runSuite(t *testing.T, p path) {

@@ -104,4 +104,7 @@ type Operation struct {
 	// Done takes the outcome on a goroutine of the path. It must not block or
 	// call the link.
 	Done func(error)
+	// Posted, if set, is called under the same rules once the whole operation is on
+	// the send queue. The peer then sees a write before any bytes committed later.
+	Posted func()
 }

@@ -28,17 +28,26 @@ func (a *Access) Atomic() bool { return a.Verb == link.FetchAdd || a.Verb == lin
 
 // Check returns an error unless rights on a region of that size allow the access.
 func (a *Access) Check(size int64, rights Rights) error {
+	if a.Verb != link.Read && rights != ReadWrite {
+		return fmt.Errorf("%w: ask its owner for a ReadWrite handle", ErrReadOnly)
+	}
+	if err := a.CheckRange(0, size); err != nil {
+		return err
+	}
+	if a.Atomic() && a.Offset%WordSize != 0 {
+		return fmt.Errorf("an atomic's offset in the region must be a multiple of %d, not %d", WordSize, a.Offset)
+	}
+	return nil
+}
+
+// CheckRange returns an error unless the access lies within size bytes from start.
+func (a *Access) CheckRange(start, size int64) error {
 	length := int64(len(a.Bytes))
 	if a.Atomic() {
 		length = WordSize
 	}
-	switch {
-	case a.Verb != link.Read && rights != ReadWrite:
-		return fmt.Errorf("%w: ask its owner for a ReadWrite handle", ErrReadOnly)
-	case a.Offset < 0 || a.Offset > size-length:
-		return fmt.Errorf("%w: %d bytes at offset %d, in a region of %d", ErrOutOfRange, length, a.Offset, size)
-	case a.Atomic() && a.Offset%WordSize != 0:
-		return fmt.Errorf("an atomic's offset must be a multiple of %d, not %d", WordSize, a.Offset)
+	if a.Offset < start || a.Offset-start > size-length {
+		return fmt.Errorf("%w: %d bytes at offset %d, in a region of %d", ErrOutOfRange, length, a.Offset-start, size)
 	}
 	return nil
 }

@@ -28,7 +28,7 @@ func ParseHandle(handle []byte) (Token, error) {
 	case !ok || len(rest) == 0:
 		return Token{}, errors.New("not a handle: pass the bytes that Region.Handle returned")
 	case rest[0] != handleVersion:
-		return Token{}, fmt.Errorf("the handle has version %d, and this release reads only %d: upgrade this end", rest[0], handleVersion)
+		return Token{}, fmt.Errorf("the handle has version %d, which this release cannot read: upgrade this end", rest[0])
 	case len(handle) != handleSize:
 		return Token{}, fmt.Errorf("the handle has %d bytes, not %d: pass the whole of it and nothing more", len(handle), handleSize)
 	}

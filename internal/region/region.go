@@ -11,13 +11,14 @@ import (
 	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/quota"
 )
 
 // The ways in which an access is refused.
 var (
-	ErrRevoked    = errors.New("the region has been revoked, or does not belong to this peer")
+	ErrRevoked    = errors.New("the region or lease has been revoked, or does not belong to this peer")
 	ErrReadOnly   = errors.New("the memory is read-only")
 	ErrOutOfRange = errors.New("the range is outside the region")
 )
@@ -119,7 +120,12 @@ func (g *Registry) create(size int, rights Rights, payer *quota.Group, obtain fu
 	if err != nil {
 		return nil, err
 	}
-	mem, err := obtain()
+	var mem memory
+	// The program has asked for the pages, so only the mapping must leave a reserve.
+	err = sys.Spend(sys.Cost{Mappings: 1}, func() (err error) {
+		mem, err = obtain()
+		return err
+	})
 	if err != nil {
 		charge.Release()
 		return nil, fmt.Errorf("cannot map a region of %s: %w", units.Bytes(int64(size)), err)
@@ -143,6 +149,18 @@ func (r *Region) Bytes() []byte {
 
 // Handle returns the handle that grants rights.
 func (r *Region) Handle(rights Rights) ([]byte, error) {
+	grant, err := r.Grant(rights)
+	if err != nil {
+		return nil, err
+	}
+	return grant.token.Handle(), nil
+}
+
+// BelongsTo reports whether the region is one of g's.
+func (r *Region) BelongsTo(g *Registry) bool { return r.registry == g }
+
+// Grant returns the grant with those rights, unless the region has been revoked.
+func (r *Region) Grant(rights Rights) (*Grant, error) {
 	if err := rights.Check(); err != nil {
 		return nil, err
 	}
@@ -154,7 +172,7 @@ func (r *Region) Handle(rights Rights) ([]byte, error) {
 	if r.revoked {
 		return nil, ErrRevoked
 	}
-	return r.grants[rights-1].token.Handle(), nil
+	return &r.grants[rights-1], nil
 }
 
 // Revoke ends every grant, for good. The memory stays.

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/pool"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // flagSize is the size of the file that tells views of revocation.
@@ -23,7 +24,15 @@ type View struct {
 }
 
 // OpenView maps what Grant.Share returned. The caller still closes the files.
-func OpenView(files Files, size int64, rights Rights) (*View, error) {
+func OpenView(files Files, size int64, rights Rights) (v *View, err error) {
+	err = sys.Spend(sys.Cost{AddressSpace: size + flagSize, Mappings: 2}, func() (err error) {
+		v, err = mapView(files, size, rights)
+		return err
+	})
+	return v, err
+}
+
+func mapView(files Files, size int64, rights Rights) (*View, error) {
 	data, err := mapShared(files.Data, size, rights, true)
 	if err != nil {
 		return nil, err

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 )
@@ -46,11 +47,11 @@ func (d *device) start(ctx context.Context, p piece) (int, *Op, error) {
 	return op.startPiece(p, d)
 }
 
-func (d *device) atomic(ctx context.Context, a region.Access) (uint64, error) {
+func (d *device) atomic(ctx context.Context, a region.Access, pass lease.Pass) (uint64, error) {
 	if !d.atomics {
 		return 0, errNoAtomics
 	}
-	return d.pipeline.atomic(ctx, a, d, binary.NativeEndian)
+	return d.pipeline.atomic(ctx, a, pass, d, binary.NativeEndian)
 }
 
 // Submit implements Submitter.
@@ -58,5 +59,7 @@ func (d *device) Submit(op *Op) error {
 	op.Remote = d.key
 	return d.pipeline.fabric.Start(&op.Operation)
 }
+
+func (d *device) uses() *Pipeline { return d.pipeline }
 
 func (d *device) close() {}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/region"
 )
 
@@ -23,14 +24,17 @@ func (e *emulated) start(ctx context.Context, p piece) (int, *Op, error) {
 	return e.pipeline.startBounced(ctx, p, e)
 }
 
-func (e *emulated) atomic(ctx context.Context, a region.Access) (uint64, error) {
-	return e.pipeline.atomic(ctx, a, e, binary.LittleEndian)
+func (e *emulated) atomic(ctx context.Context, a region.Access, pass lease.Pass) (uint64, error) {
+	return e.pipeline.atomic(ctx, a, pass, e, binary.LittleEndian)
 }
 
 // Submit implements Submitter.
 func (e *emulated) Submit(op *Op) error {
 	op.Grant = e.grant
+	op.ahead.Store(true) // a channel writes its requests before any later message
 	return e.owner.Submit(op)
 }
+
+func (e *emulated) uses() *Pipeline { return e.pipeline }
 
 func (e *emulated) close() {}

@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/region"
 )
 
@@ -20,6 +21,10 @@ func (m mapped) start(_ context.Context, p piece) (int, *Op, error) {
 	return n, nil, err
 }
 
-func (m mapped) atomic(_ context.Context, a region.Access) (uint64, error) { return m.view.Do(&a) }
+func (m mapped) atomic(_ context.Context, a region.Access, _ lease.Pass) (uint64, error) {
+	return m.view.Do(&a)
+}
+
+func (mapped) uses() *Pipeline { return nil }
 
 func (m mapped) close() { m.view.Close() }

@@ -1,10 +1,13 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
+	"net"
 	"sync/atomic"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/wait"
@@ -28,17 +31,22 @@ type Op struct {
 	link.Operation
 	Tag    int          // below Depth, and unique among a pipeline's Ops in flight
 	Grant  uint64       // of an emulated access
+	Lease  lease.ID     // through which the access goes, or whose region is to be attached; or 0
 	Bounce []byte       // the local bytes, unless the device uses the caller's
 	Token  region.Token // names the region to attach
 	Result *Remote      // the region that was attached
 
 	pipeline *Pipeline
-	units    uint64     // its part of the bounce buffer, as a mask
-	pin      region.Pin // keeps the caller's memory mapped
-	target   []byte     // where a read's Bounce goes; only the caller touches it
-	next     *Op        // in the caller's batch
+	units    uint64      // its part of the bounce buffer, as a mask
+	pin      region.Pin  // keeps the caller's memory mapped
+	pass     lease.Pass  // has been entered for this Op
+	orphan   Freer       // is freed with an abandoned Op
+	ahead    atomic.Bool // of whatever the link sends later
+	target   []byte      // where a read's Bounce goes; only the caller touches it
+	next     *Op         // in the caller's batch
 	waiter   wait.Waiter
 	ended    func() bool // made once, since it escapes
+	posted   func()      // likewise
 
 	state atomic.Int32 // its swap to opComplete publishes err, Result and Bounce
 	done  wait.Signal
@@ -55,33 +63,51 @@ func (op *Op) Complete(err error) {
 	if op.Result != nil {
 		op.Result.Close()
 	}
+	if op.orphan != nil {
+		go func() {
+			op.orphan.Free()
+			op.free()
+		}()
+		return
+	}
 	op.free()
 }
 
-// await waits for Complete. If cancel is closed first it returns false, and the
-// Op is no longer the caller's.
-func (op *Op) await(cancel <-chan struct{}) bool {
+// await waits for Complete. If ctx ends or the pipeline is aborted first, it
+// returns why, and the Op is no longer the caller's.
+func (op *Op) await(ctx context.Context) error {
+	if op.wait(ctx.Done(), op.pipeline.aborted) {
+		return nil
+	}
+	if op.state.CompareAndSwap(opInFlight, opAbandoned) {
+		return cmp.Or(ctx.Err(), net.ErrClosed)
+	}
+	<-op.done
+	return nil
+}
+
+// wait waits for Complete, and returns false if it receives from either
+// channel first.
+func (op *Op) wait(interrupt, abort <-chan struct{}) bool {
 	if f := op.pipeline.fabric; f != nil && !op.ended() && !f.Spin(&op.waiter, op.ended) {
 		f.Park()
 		defer f.Unpark()
 	}
 	select {
 	case <-op.done:
-	case <-cancel:
-		if op.state.CompareAndSwap(opInFlight, opAbandoned) {
-			return false
-		}
-		<-op.done
+		return true
+	case <-interrupt:
+	case <-abort:
 	}
-	return true
+	return false
 }
 
 // run submits the Op and waits for it. It frees the Op only if it fails.
 func (op *Op) run(ctx context.Context, via Submitter) error {
 	err := via.Submit(op)
 	if err == nil {
-		if !op.await(ctx.Done()) {
-			return ctx.Err()
+		if err := op.await(ctx); err != nil {
+			return err
 		}
 		err = op.err
 	}
@@ -94,7 +120,7 @@ func (op *Op) run(ctx context.Context, via Submitter) error {
 // startPiece submits an Op whose local memory has been chosen, or frees it.
 func (op *Op) startPiece(p piece, via Submitter) (int, *Op, error) {
 	n := int(op.Length)
-	op.Verb, op.RemoteOffset, op.pin = p.verb, uint64(p.offset), p.pin.Again()
+	op.Verb, op.RemoteOffset, op.pin, op.Lease = p.verb, uint64(p.offset), p.pin.Again(), p.pass.ID
 	if err := via.Submit(op); err != nil {
 		op.free()
 		return 0, nil, err
@@ -117,12 +143,17 @@ func (pl *Pipeline) startBounced(ctx context.Context, p piece, via Submitter) (i
 }
 
 // atomic is Accessor.atomic. The old value arrives in the bounce buffer, in the given order.
-func (pl *Pipeline) atomic(ctx context.Context, a region.Access, via Submitter, order binary.ByteOrder) (uint64, error) {
+func (pl *Pipeline) atomic(ctx context.Context, a region.Access, pass lease.Pass, via Submitter, order binary.ByteOrder) (uint64, error) {
 	op, err := pl.takeBounce(ctx, region.WordSize, true)
 	if err != nil {
 		return 0, err
 	}
 	op.Verb, op.RemoteOffset, op.Operand, op.Swap = a.Verb, uint64(a.Offset), a.Operand, a.Swap
+	if !pass.Enter() { // once more, since the Op may outlive its caller
+		op.free()
+		return 0, region.ErrRevoked
+	}
+	op.pass, op.Lease = pass, pass.ID
 	if err := op.run(ctx, via); err != nil {
 		return 0, err
 	}
@@ -130,8 +161,32 @@ func (pl *Pipeline) atomic(ctx context.Context, a region.Access, via Submitter, 
 	return order.Uint64(op.Bounce), nil
 }
 
-// Attach asks the owner for the region that token names.
-func (pl *Pipeline) Attach(ctx context.Context, owner Submitter, token region.Token) (*Remote, error) {
+// A Freer is local memory that can be given back.
+type Freer interface{ Free() }
+
+// Push has the device carry out a write from memory that the caller has registered.
+// If it fails, it frees that memory, as soon as the device has done with it.
+func (pl *Pipeline) Push(ctx context.Context, write link.Operation, memory Freer) error {
+	op, err := pl.take(ctx, 1, true)
+	if err == nil {
+		write.Done, op.orphan = op.Done, memory
+		op.Operation = write
+		if err = pl.fabric.Start(&op.Operation); err == nil {
+			if err := op.await(ctx); err != nil {
+				return err
+			}
+			err = op.err
+		}
+		op.free()
+	}
+	if err != nil {
+		memory.Free()
+	}
+	return err
+}
+
+// Attach asks the owner for the region that token names, or else that of a lease.
+func (pl *Pipeline) Attach(ctx context.Context, owner Submitter, token region.Token, id lease.ID) (*Remote, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -139,7 +194,7 @@ func (pl *Pipeline) Attach(ctx context.Context, owner Submitter, token region.To
 	if err != nil {
 		return nil, err
 	}
-	op.Token = token
+	op.Token, op.Lease = token, id
 	if err := op.run(ctx, owner); err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/region"
@@ -33,6 +34,9 @@ type Pipeline struct {
 	first  wait.Mutex  // held by the first caller in line, which waits on freed
 	freed  wait.Signal
 
+	aborted    chan struct{} // closed with closed set
+	background background
+
 	mu      sync.Mutex
 	idle    uint64 // units, as a mask
 	waiting int
@@ -50,9 +54,10 @@ type Pipeline struct {
 // NewPipeline returns an empty pipeline. fabric is nil unless a device is to
 // carry its operations.
 func NewPipeline(fabric link.Fabric) *Pipeline {
-	pl := &Pipeline{fabric: fabric, idle: allUnits, freed: wait.NewSignal()}
+	pl := &Pipeline{fabric: fabric, idle: allUnits, freed: wait.NewSignal(), aborted: make(chan struct{})}
 	pl.drained.L = &pl.mu
 	pl.first.Init()
+	pl.background.added = wait.NewSignal()
 	return pl
 }
 
@@ -105,17 +110,21 @@ func (pl *Pipeline) carve(units int) *Op {
 	if op == nil {
 		op = &Op{pipeline: pl, Tag: first, done: wait.NewSignal()}
 		op.Done, op.ended = op.Complete, func() bool { return op.state.Load() != opInFlight }
+		op.posted = func() { op.ahead.Store(true) }
 		pl.ops[first] = op
 	}
 	op.units = (1<<units - 1) << first
 	pl.idle &^= op.units
-	op.Operation = link.Operation{Done: op.Done}
+	op.Operation = link.Operation{Done: op.Done, Posted: op.posted}
+	op.ahead.Store(false)
 	op.state.Store(opInFlight)
 	return op
 }
 
 func (op *Op) free() {
 	op.pin.Release()
+	op.pass.Leave()
+	op.pass, op.Lease, op.orphan = lease.Pass{}, 0, nil
 	op.pin, op.Bounce, op.target, op.next, op.err, op.Result = region.Pin{}, nil, nil, nil, nil, nil
 	pl := op.pipeline
 	pl.mu.Lock()
@@ -167,12 +176,29 @@ func (pl *Pipeline) allocate() error {
 	return nil
 }
 
+// Abort refuses new operations. Callers stop waiting for those in flight, unless
+// the device is using their own memory.
+func (pl *Pipeline) Abort() {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	if !pl.closed {
+		pl.closed = true
+		close(pl.aborted)
+		pl.freed.Notify()
+	}
+}
+
+func (pl *Pipeline) isAborted() bool {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	return pl.closed
+}
+
 // Close waits for the operations in flight, which the closed connection has
 // ended or soon will, and frees the bounce buffer.
 func (pl *Pipeline) Close() {
+	pl.Abort()
 	pl.mu.Lock()
-	pl.closed = true
-	pl.freed.Notify()
 	for pl.idle != allUnits {
 		pl.drained.Wait()
 	}

@@ -1,4 +1,4 @@
-// Package remote is the holder's side of remote memory access. A Remote checks
+// Package remote is the holder's side of remote memory access. A Part checks
 // each access and cuts it into pieces, and an Accessor carries the pieces out: on
 // a mapping of the region, through an RDMA device, or by asking the owner.
 package remote
@@ -8,6 +8,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/region"
 )
 
@@ -19,7 +20,10 @@ type Accessor interface {
 	// pipeline is full and p.mayWait is false.
 	start(ctx context.Context, p piece) (n int, op *Op, err error)
 	// atomic performs a fetch-add or a compare-swap, and returns the old value.
-	atomic(ctx context.Context, a region.Access) (uint64, error)
+	// The caller has entered pass.
+	atomic(ctx context.Context, a region.Access, pass lease.Pass) (uint64, error)
+	// uses returns the pipeline of the accessor's operations, or nil if it needs none.
+	uses() *Pipeline
 	close()
 }
 
@@ -69,16 +73,4 @@ func (r *Remote) explain(err error) error {
 		return *cause
 	}
 	return err
-}
-
-// Atomic performs a fetch-add or a compare-swap, and returns the old value.
-func (r *Remote) Atomic(ctx context.Context, a region.Access) (uint64, error) {
-	if err := a.Check(r.Size, r.Rights); err != nil {
-		return 0, err
-	}
-	if err := r.stopped(ctx); err != nil {
-		return 0, err
-	}
-	old, err := r.accessor.atomic(ctx, a)
-	return old, r.explain(err)
 }

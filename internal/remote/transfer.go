@@ -3,7 +3,9 @@ package remote
 import (
 	"context"
 	"fmt"
+	"net"
 
+	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 )
@@ -17,29 +19,44 @@ type Range = struct {
 // A piece is what is left to move of one Range.
 type piece struct {
 	verb    link.Verb
-	offset  int64
+	offset  int64 // in the region
 	bytes   []byte
 	pin     region.Pin // held if bytes lie in a local region
-	mayWait bool       // the caller has no Op in flight, so it may wait for the pipeline
+	pass    lease.Pass
+	mayWait bool // the caller has no Op in flight, so it may wait for the pipeline
 }
 
 // Transfer reads or writes all the ranges, with many in flight. When it
 // returns, for whatever reason, nothing touches their bytes any more.
-func Transfer[R ~Range](ctx context.Context, r *Remote, verb link.Verb, ranges []R) error {
+func Transfer[R ~Range](ctx context.Context, part Part, verb link.Verb, ranges []R) error {
 	for _, each := range ranges {
-		a := region.Access{Verb: verb, Offset: Range(each).Offset, Bytes: Range(each).Bytes}
-		if err := a.Check(r.Size, r.Rights); err != nil {
+		if err := part.check(region.Access{Verb: verb, Offset: Range(each).Offset, Bytes: Range(each).Bytes}); err != nil {
 			return err
 		}
 	}
-	b := batch{remote: r, err: r.stopped(ctx)}
+	b := batch{remote: part.remote, err: part.remote.stopped(ctx)}
 	for i := 0; i < len(ranges) && b.err == nil; i++ {
-		b.move(ctx, verb, Range(ranges[i]))
+		b.move(ctx, part, verb, Range(ranges[i]))
 	}
-	for b.oldest != nil {
+	return b.wait(ctx)
+}
+
+// WriteThen writes one range. As soon as the whole write is ahead of anything
+// that the link sends later, it calls next, unless the write has ended by then.
+// next must not block.
+func WriteThen(ctx context.Context, part Part, r Range, next func()) error {
+	if err := part.check(region.Access{Verb: link.Write, Offset: r.Offset, Bytes: r.Bytes}); err != nil {
+		return err
+	}
+	b := batch{remote: part.remote, err: part.remote.stopped(ctx)}
+	b.move(ctx, part, link.Write, r)
+	for b.oldest != nil && !b.newest.ahead.Load() {
 		b.waitForOldest(ctx)
 	}
-	return b.err
+	if b.oldest != nil && b.err == nil {
+		next()
+	}
+	return b.wait(ctx)
 }
 
 // A batch is the operations that one call has started and not yet seen end.
@@ -55,31 +72,56 @@ func (b *batch) fail(err error) {
 	}
 }
 
-// move starts the operations for one range.
-func (b *batch) move(ctx context.Context, verb link.Verb, part Range) {
-	r := b.remote
-	p := piece{verb: verb, offset: part.Offset, bytes: part.Bytes, pin: r.local.Pin(part.Bytes)}
-	defer p.pin.Release()
+// prepare returns the piece for a checked range. The caller releases its pin.
+func (b *batch) prepare(part Part, verb link.Verb, r Range) piece {
+	p := piece{verb: verb, offset: part.start + r.Offset, bytes: r.Bytes, pin: b.remote.local.Pin(r.Bytes), pass: part.pass}
 	if verb == link.Read && p.pin.ReadOnly() {
 		b.fail(fmt.Errorf("cannot read into a region that maps a file for reading: %w", region.ErrReadOnly))
 	}
-	for len(p.bytes) > 0 {
-		if b.fail(r.stopped(ctx)); b.err != nil {
-			return
+	return p
+}
+
+// move starts the operations for one range.
+func (b *batch) move(ctx context.Context, part Part, verb link.Verb, r Range) {
+	p := b.prepare(part, verb, r)
+	defer p.pin.Release()
+	for len(p.bytes) > 0 && b.err == nil {
+		if p.mayWait = b.oldest == nil; b.step(ctx, &p) {
+			b.waitForOldest(ctx)
 		}
-		p.mayWait = b.oldest == nil
-		n, op, err := r.accessor.start(ctx, p)
-		switch b.fail(err); {
-		case op != nil && b.oldest == nil:
-			b.oldest, b.newest = op, op
-		case op != nil:
-			b.newest.next, b.newest = op, op
-		case n == 0 && err == nil:
-			b.waitForOldest(ctx) // which makes room in the pipeline
-		}
-		p.bytes, p.offset = p.bytes[n:], p.offset+int64(n)
-		p.pin.Offset += uint64(n)
 	}
+}
+
+// step starts to move the first bytes of p, and takes them off it. It reports
+// true if it did nothing because the pipeline is full.
+func (b *batch) step(ctx context.Context, p *piece) (full bool) {
+	if b.fail(b.remote.stopped(ctx)); b.err != nil {
+		return false
+	}
+	if !p.pass.Enter() {
+		b.fail(region.ErrRevoked)
+		return false
+	}
+	n, op, err := b.remote.accessor.start(ctx, *p)
+	switch b.fail(err); {
+	case op == nil:
+		p.pass.Leave()
+	case b.oldest == nil:
+		op.pass, b.oldest, b.newest = p.pass, op, op
+	default:
+		op.pass, b.newest.next, b.newest = p.pass, op, op
+	}
+	p.bytes, p.offset = p.bytes[n:], p.offset+int64(n)
+	p.pin.Offset += uint64(n)
+	return n == 0 && err == nil
+}
+
+// wait ends all the operations, and returns the first error.
+func (b *batch) wait(ctx context.Context) error {
+	for b.oldest != nil {
+		b.waitForOldest(ctx)
+	}
+	return b.err
 }
 
 // waitForOldest ends the oldest operation. If ctx ends first, an operation on
@@ -87,17 +129,26 @@ func (b *batch) move(ctx context.Context, verb link.Verb, part Range) {
 func (b *batch) waitForOldest(ctx context.Context) {
 	op := b.oldest
 	b.oldest = op.next
-	var cancel <-chan struct{}
-	if op.Bounce != nil {
-		cancel = ctx.Done()
-		// An abandoned Op is freed on a goroutine of the path, which must not be
-		// the one to unmap a region.
-		defer op.pin.Release()
-		op.pin = region.Pin{}
-	}
-	if !op.await(cancel) {
-		b.fail(ctx.Err())
+	if op.Bounce == nil {
+		op.wait(nil, nil)
+		b.finish(op)
 		return
+	}
+	// An abandoned Op is freed on a goroutine of the path, which must not be the
+	// one to unmap a region.
+	defer op.pin.Release()
+	op.pin = region.Pin{}
+	if err := op.await(ctx); err != nil {
+		b.fail(err)
+	} else {
+		b.finish(op)
+	}
+}
+
+// finish takes the outcome of an Op that has completed, and frees it.
+func (b *batch) finish(op *Op) {
+	if op.err == nil && op.pass.Void() {
+		op.err = net.ErrClosed
 	}
 	if op.err == nil {
 		copy(op.target, op.Bounce)

@@ -84,6 +84,9 @@ func (c *Conn) Close() error {
 	return c.OpError("close", err)
 }
 
+// Closing reports whether Close has been called. It is true before the peer can know.
+func (c *Conn) Closing() bool { return c.closing.Load() }
+
 // AfterClose has f called at the end of Close, or now if that has passed.
 func (c *Conn) AfterClose(f func()) { c.afterClose.add(f) }
 

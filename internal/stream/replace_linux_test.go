@@ -186,7 +186,7 @@ func TestChannelCarriesOnAcrossLinks(t *testing.T) {
 		}
 		run(func() (err error) {
 			for n := uint64(0); err == nil && !isDone(done); n++ {
-				var held *remote.Remote
+				var held remote.Part
 				if held, err = ends[0].Attach(ctx, handle); err == nil {
 					var old uint64
 					if old, err = held.Atomic(ctx, region.Access{Verb: link.FetchAdd, Operand: 1}); err == nil && old != n {

@@ -34,6 +34,21 @@ func (s *Sender) TryPut(prefix uint64, p []byte) bool {
 	return sent
 }
 
+// TryReserve is Lock and Reserve without waiting. If it returns nil, it has not
+// taken the lock.
+func (s *Sender) TryReserve(want int) (room []byte) {
+	if !s.mu.TryLock() {
+		return nil
+	}
+	if s.ready() {
+		room, _ = s.link.Reserve(want) // the caller's next Reserve meets a failure again
+	}
+	if room == nil {
+		s.mu.Unlock()
+	}
+	return room
+}
+
 // Reserve waits for room in the link's memory, which may be less than want.
 // Commit or Lend comes next.
 func (s *Sender) Reserve(ctx context.Context, want int) ([]byte, error) {

@@ -119,6 +119,9 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 	}
 	q.pieces, q.bytes, q.offset = q.pieces+1, q.bytes+int(p.length), q.offset+p.length
 	if p.last {
+		if op.Posted != nil {
+			op.Posted()
+		}
 		q.waiting[q.first] = nil
 		q.first, q.offset = q.first+1, 0
 	}
