@@ -269,10 +269,17 @@ func TestKernelMemlock(t *testing.T) {
 		}
 		fmt.Println("refused:", errs[0])
 		Check(t, finishSum(busy, data))
+		if limit == 8<<20 { // without the busy one, at least 584 fit
+			Check(t, busy.Close())
+			more, errs := storm(t, n, addr, max(584-len(ends), 0))
+			Check(t, errors.Join(errs...))
+			ends = append(ends, more...)
+		}
 		for _, e := range ends[:min(len(ends), 1)] {
 			Check(t, sendToSink(e, Pattern()[:200<<10]))
 		}
-		closeAll(t, append(ends, busy))
+		_ = busy.Close() // it may be closed already
+		closeAll(t, ends)
 		Check(t, sendToSink(n.MustDial(t, addr), nil))
 	})
 	_, addr := startSink(t, sink)
