@@ -269,7 +269,7 @@ func TestKernelMemlock(t *testing.T) {
 		}
 		fmt.Println("refused:", errs[0])
 		Check(t, finishSum(busy, data))
-		if limit == 8<<20 { // without the busy one, at least 584 fit
+		if limit == 8<<20 && guest.Long() { // without the busy one, at least 584 fit
 			Check(t, busy.Close())
 			more, errs := storm(t, n, addr, max(584-len(ends), 0))
 			Check(t, errors.Join(errs...))

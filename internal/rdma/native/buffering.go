@@ -36,8 +36,9 @@ func (c *conn) SetBuffer(d link.Direction, bytes int) {
 	c.stallExpired()
 }
 
-// stallExpired looks again at both directions, either of which may now overflow.
+// stallExpired looks again at everything that waits for a stall.
 func (c *conn) stallExpired() {
+	c.checkRun()
 	c.Notify(link.Send)
 	c.Progress()
 }

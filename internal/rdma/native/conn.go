@@ -48,28 +48,6 @@ func (c *conn) Close() {
 	c.flush()
 }
 
-// Delivery implements link.Link.
-func (c *conn) Delivery() link.Delivery {
-	c.Lock()
-	defer c.Unlock()
-	tx := &c.tx
-	d := link.Delivery{Done: tx.closeAcknowledged || c.Err() != nil}
-	if !c.rx.closed {
-		d.Pending = int(tx.committed-max(tx.delivered, tx.consumed)) + tx.overflow.length
-	}
-	if !d.Done && c.Ready() {
-		if !tx.closed { // or else the Close frame is the probe
-			c.probe()
-			c.transmit()
-		}
-		d.Silence = c.Silence()
-	}
-	if d.Pending > 0 {
-		d.Err = c.Err()
-	}
-	return d
-}
-
 // Finished implements rdma.Session. It ends every operation that is left, in order.
 func (c *conn) Finished() (orderly bool) {
 	c.control.wake()

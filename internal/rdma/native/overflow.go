@@ -77,8 +77,8 @@ func (o *overflow) trim(ep *rdma.Endpoint, keepLast bool) {
 	}
 }
 
-// A stall tells a reader that has stopped from one that is merely slow. Only the
-// first is worth an overflow, which costs one more copy of every byte.
+// A stall tells a stream position that has stopped from one that is merely slow.
+// Only a reader that has stopped is worth an overflow, which copies every byte once more.
 type stall struct {
 	timer    *time.Timer
 	position uint64

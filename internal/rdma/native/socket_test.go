@@ -293,6 +293,25 @@ func TestSilenceIsSharedByAPeersLinks(t *testing.T) {
 	})
 }
 
+func TestDeliveryIsKnownBeforeThePeerFallsSilent(t *testing.T) {
+	for _, writes := range []int{1, 2, signaledWrites + 1, signaledWrites + 2} {
+		EachProfile(t, func(t *testing.T, w *World) {
+			a, b := w.Pair()
+			for range writes {
+				Transfer(t, a, b, 10)
+			}
+			if Pass(time.Microsecond); writes > signaledWrites || w.Options.Client.IWARP {
+				Pass(3 * writePause)
+			}
+			w.Network.Blackhole(w.Server.Addr, true)
+			began := time.Now()
+			if Check(t, a.Close()); time.Since(began) > 100*time.Millisecond {
+				t.Errorf("after %d writes, Close took %v", writes, time.Since(began))
+			}
+		})
+	}
+}
+
 func TestPeerThatDoesNotReadIsNotSilent(t *testing.T) {
 	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		a, b := w.Pair()

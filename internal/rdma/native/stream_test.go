@@ -327,7 +327,29 @@ func TestBothCloseAtOnce(t *testing.T) {
 	}
 }
 
-func TestSteadyStateCosts(t *testing.T) {
+func TestSteadyStateCounts(t *testing.T) {
+	Simulate(t, Options{}, func(t *testing.T, w *World) {
+		a, b := w.Pair()
+		const rounds = 1000
+		var before rdma.DeviceStats
+		for i := range signaledWrites + rounds {
+			if i == signaledWrites {
+				before = w.Client.DeviceStats()
+			}
+			Exchange(t, a, b)
+		}
+		// One post for each send, and one for every fourth receive. One send in six completes.
+		after := w.Client.DeviceStats()
+		if posts := after.PostCalls - before.PostCalls; posts > rounds+rounds/4+5 {
+			t.Errorf("%d posts for %d round trips", posts, rounds)
+		}
+		if completions := after.Completions - before.Completions; completions > rounds+rounds/6+5 {
+			t.Errorf("%d completions for %d round trips", completions, rounds)
+		}
+	})
+}
+
+func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	w := NewWorld(t, Options{Tune: Unhurried})
 	a, b := w.Pair()
 	buffer := make([]byte, 16<<10)
@@ -338,17 +360,8 @@ func TestSteadyStateCosts(t *testing.T) {
 		Check(t, err)
 	}
 	const rounds = 1000
-	before := w.Client.DeviceStats()
 	if n := testing.AllocsPerRun(rounds, func() { move(a, b, 64); move(b, a, 64) }); n != 0 {
 		t.Errorf("%v allocations for a round trip", n)
-	}
-	// One post for each send, and one for every fourth receive. One send in six completes.
-	after := w.Client.DeviceStats()
-	if posts := after.PostCalls - before.PostCalls; posts > rounds+rounds/4+5 {
-		t.Errorf("%d posts for %d round trips", posts, rounds)
-	}
-	if completions := after.Completions - before.Completions; completions > rounds+rounds/6+5 {
-		t.Errorf("%d completions for %d round trips", completions, rounds)
 	}
 	grow(t, a, b, firstWindow)
 	if n := testing.AllocsPerRun(rounds, func() { move(a, b, len(buffer)) }); n != 0 {

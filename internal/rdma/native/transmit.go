@@ -163,7 +163,11 @@ func (c *conn) queueFrame(h header, payload ...[]byte) {
 	if h.kind == frameWritten {
 		r.kind = requestWritten
 	}
-	c.queue.push(r, r.last || h.kind == frameWritten || h.kind == frameEnd, work)
+	signal := r.last || h.kind == frameWritten || h.kind == frameEnd
+	if (h.kind == frameData || h.kind == frameWritten) && !h.partial {
+		signal = c.signalWrite() || signal
+	}
+	c.queue.push(r, signal, work)
 }
 
 // Sent implements rdma.Session.
@@ -192,19 +196,5 @@ func (c *conn) Sent(sequence uint32) {
 				c.Heard()
 			}
 		}
-	}
-}
-
-// arrived records that the peer's device has all that was posted up to r.
-func (c *conn) arrived(r request) {
-	c.Heard()
-	tx := &c.tx
-	if tx.closing && (r.last || r.through != tx.delivered) {
-		c.Notify(link.Send)
-	}
-	tx.delivered = r.through
-	if r.last {
-		tx.closeAcknowledged = true
-		c.acceptance.told.Notify()
 	}
 }

@@ -17,6 +17,7 @@ type sender struct {
 	limit        int      // the most bytes that the peer's reader may be behind
 	peerHeld     int      // the peer's last receiver.held
 	delivered    uint64   // the peer's device has acknowledged this much
+	run          run
 	demand       demand
 	growth       growth
 
