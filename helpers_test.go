@@ -153,3 +153,10 @@ func nextEvent(t testing.TB, feed *verbline.Feed, kind verbline.EventKind) verbl
 		}
 	}
 }
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -107,7 +107,7 @@ func (s *Sender) write(p []byte) (int, error) {
 		return 0, s.failure(ctx)
 	}
 	n, err := s.send(ctx, p)
-	if n == 0 && errors.Is(err, syscall.EPIPE) && s.failure(ctx) == nil && s.discarded.allow(len(p)) {
+	if n == 0 && errors.Is(err, syscall.EPIPE) && s.failure(ctx) == nil && s.conn.config.Network != "unix" && s.discarded.allow(len(p)) {
 		return len(p), nil
 	}
 	return n, err
@@ -132,7 +132,8 @@ func (s *Sender) send(ctx context.Context, p []byte) (n int, _ error) {
 // On TCP, the first writes to a peer that has closed succeed, and EPIPE comes
 // only once the peer's reset has arrived. Programs depend on that: a TLS server
 // writes its session ticket before it reads the client's last message. So a few
-// writes are discarded, within about a round trip of the first.
+// writes are discarded, within about a round trip of the first. A Unix socket
+// fails at once, and so does a connection that stands for one.
 const (
 	maxDiscardedWrites = 8
 	maxDiscardedBytes  = 1 << 20
