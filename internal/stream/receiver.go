@@ -75,8 +75,8 @@ func (r *Receiver) read(p []byte) (n int, err error) {
 		}
 	}
 	defer r.mu.Unlock()
-	if len(p) == 0 {
-		return 0, r.failure(ctx)
+	if len(p) == 0 && !r.isClosed() {
+		return 0, nil // even past the deadline, as in package net
 	}
 	for {
 		if r.state.Load() != 0 {

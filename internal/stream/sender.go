@@ -69,10 +69,17 @@ func (s *Sender) Reserve(ctx context.Context, want int) ([]byte, error) {
 // flush releases what the link has held back for a Commit that will not come.
 func (s *Sender) flush() {
 	if s.more && s.state.Load()&(stateClosed|stateShut|stateSuspended) == 0 {
-		if room, _ := s.link.Reserve(1); room != nil {
-			_ = s.Commit(0, false) // the next call meets a failure again
-		}
+		_ = s.commitNothing() // the next call meets a failure again
 	}
+}
+
+// commitNothing returns the error that a write would meet, without waiting for room.
+func (s *Sender) commitNothing() error {
+	room, err := s.link.Reserve(1)
+	if room != nil {
+		return s.Commit(0, false)
+	}
+	return err
 }
 
 // Fill copies p into reserved room, in the way that is fastest for the link.
@@ -103,10 +110,12 @@ func (s *Sender) write(p []byte) (int, error) {
 			return 0, err
 		}
 	}
-	if len(p) == 0 {
-		return 0, s.failure(ctx)
-	}
 	n, err := s.send(ctx, p)
+	if len(p) == 0 {
+		if err = s.Check(ctx); err == nil {
+			err = s.commitNothing()
+		}
+	}
 	if n == 0 && errors.Is(err, syscall.EPIPE) && s.failure(ctx) == nil && s.conn.config.Network != "unix" && s.discarded.allow(len(p)) {
 		return len(p), nil
 	}
@@ -147,6 +156,9 @@ type discards struct {
 }
 
 func (d *discards) allow(n int) bool {
+	if n == 0 {
+		return d.writes == 0 // an empty write draws no reset
+	}
 	if d.writes++; d.writes == 1 {
 		d.first = time.Now()
 	}
