@@ -161,7 +161,7 @@ func (c *Channel) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 }
 
 // Close closes the connection, and interrupts calls in progress. Messages that
-// were sent still reach the peer; Close waits for that up to Config.Linger, so
+// were sent still reach the peer; Close waits for that as [Conn.Close] does, so
 // call it before the process exits. Every Remote of the Channel ends, at both
 // ends. Reserved and borrowed buffers stay valid until they are given back.
 //

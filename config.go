@@ -64,8 +64,9 @@ type Config struct {
 	// PeerTimeout is how long an RDMA peer may be silent before its connection
 	// fails. VERBLINE_PEER_TIMEOUT; the default is 30 s.
 	PeerTimeout time.Duration
-	// Linger is how long Close waits for an RDMA peer to acknowledge what was
-	// written. VERBLINE_LINGER; the default is 5 s.
+	// Linger is how long Close waits for delivery while no byte reaches the peer.
+	// Twelve times Linger bounds the whole wait. VERBLINE_LINGER; the default is
+	// 5 s. A Linger that is set also holds for a Close that cancels a call; see [Conn.Close].
 	Linger time.Duration
 
 	// EagerLimit is the largest message that is sent in one piece, at least 64
