@@ -35,9 +35,9 @@ linters:
             - &quota github.com/verbline/verbline/quota
             - &cgroup github.com/verbline/verbline/internal/cgroup
             - &sys github.com/verbline/verbline/internal/sys
-        # The contract between a connection and its path.
+        # The contract between a connection and its path, and the table that shows connections.
         link:
-          files: ["**/internal/link/**", "!$test"]
+          files: ["**/internal/link/**", "**/internal/conntable/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -165,6 +165,7 @@ linters:
             - "!**/internal/shm/**"
             - "!**/internal/mesh/**"
             - "!**/internal/pool/**"
+            - "!**/internal/conntable/**"
             - "!**/internal/sys/**"
             - "!**/internal/wait/**"
             - "!**/internal/region/**"

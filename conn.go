@@ -18,36 +18,42 @@ import (
 type Conn struct {
 	stream  *stream.Conn
 	tenant  *quota.Group
+	open    *openConn
 	cleanup runtime.Cleanup
 }
 
-// newConn wraps a link. The caller has begun on the Node.
-func (n *Node) newConn(l link.Link, path Path, tenant *quota.Group, config stream.Config) *Conn {
+// newConn wraps a link, whose state is conntable.Dialed or Accepted. The caller has begun on the Node.
+func (n *Node) newConn(l link.Link, path Path, state string, tenant *quota.Group, config stream.Config) *Conn {
 	config.Linger, config.LingerIsSet, config.Background = n.config.Linger, n.lingerIsSet, n.background
+	row := n.table.NewRow()
+	config.Counters = stream.Counters{Read: &row.Read, Written: &row.Written, BlockedSince: &row.BlockedSince}
 	s := stream.New(l, config)
+	open := &openConn{stream: s, path: path, opened: time.Now()}
+	n.table.Show(row, open.opened, config.Remote.String(), open.sampler(state))
 	n.mu.Lock()
-	n.conns[s] = path
+	n.conns[open] = struct{}{}
 	n.mu.Unlock()
 	connByAddr.Store(config.Local, s)
 	connByAddr.Store(config.Remote, s)
 	s.AfterClose(func() {
 		connByAddr.Delete(config.Local)
 		connByAddr.Delete(config.Remote)
-		n.forget(s)
+		n.table.Remove(row)
+		n.forget(open)
 	})
-	c := &Conn{stream: s, tenant: tenant}
+	c := &Conn{stream: s, open: open, tenant: tenant}
 	c.cleanup = runtime.AddCleanup(c, func(s *stream.Conn) { go s.Close() }, s)
 	return c
 }
 
 // forget moves a closed connection's bytes to the Node's totals.
-func (n *Node) forget(s *stream.Conn) {
+func (n *Node) forget(c *openConn) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	closed := &n.counts.closed[n.conns[s]]
-	closed.read += s.Receiver().Position()
-	closed.written += s.Sender().Position()
-	delete(n.conns, s)
+	closed := &n.counts.closed[c.path]
+	closed.read += c.stream.Receiver().Position()
+	closed.written += c.stream.Sender().Position()
+	delete(n.conns, c)
 	n.left.Broadcast()
 }
 

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/verbline/verbline/internal/conntable"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/quota"
@@ -77,7 +78,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		return made.socket, nil
 	}
 	config := stream.Config{Network: network, Local: made.local, Remote: made.remote, Redial: d.redial(s, network, made.remote)}
-	return s.node.newConn(made.link, made.path, s.tenant, config), nil
+	return s.node.newConn(made.link, made.path, conntable.Dialed, s.tenant, config), nil
 }
 
 // dialed is the result of a dial: a link on a fast path, or package net's connection.
@@ -119,6 +120,7 @@ func (d *Dialer) dialInOrder(ctx context.Context, s scope, network, address stri
 func (n *Node) passOver(address string, passed pathErrors) {
 	for _, e := range passed {
 		n.counts.fallback(e.Path, e.Reason)
+		n.table.Fallback(e.Path.String(), string(e.Reason), address, e.Err.Error())
 		n.events.publish(Event{Kind: EventFallback, Path: e.Path, Addr: address, Reason: e.Reason, Err: e.Err})
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbline/verbline/internal/conntable"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
@@ -26,6 +27,12 @@ type PathStatus struct {
 	Live   bool
 	Reason Reason // why not
 	Err    error  // the cause and the remedy
+}
+
+// expected reports whether a path is down only because this host or this kind of
+// address does not have it. That is no fault, so it is not reported as one.
+func (s PathStatus) expected() bool {
+	return s.Reason == ReasonNoDevice || s.Reason == ReasonUnsupported || s.Reason == ReasonNoRoute
 }
 
 // Accept implements [net.Listener]. The result is a *[Conn] on shm and rdma, and
@@ -57,7 +64,8 @@ type listener struct {
 	addr       net.Addr
 	socket     *socketListener // nil where package net is not allowed
 	fast       [len(pathNames)]fastListener
-	afterClose func() // may be nil
+	afterClose func()           // may be nil
+	rows       []*conntable.Row // in the Node's table
 	deadline   acceptDeadline
 	keepFile   atomic.Bool // by SetUnlinkOnClose
 
@@ -80,11 +88,12 @@ func (f fastListener) accepted() <-chan link.Accepted {
 
 // publish hands a listener that has started to its Node and its user.
 func (l *listener) publish() *Listener {
+	l.show()
 	l.node.mu.Lock()
 	l.node.listeners[l] = struct{}{}
 	l.node.mu.Unlock()
 	for _, s := range l.status() {
-		if !s.Live {
+		if !s.Live && !s.expected() {
 			l.node.events.publish(Event{Kind: EventListenerDown, Path: s.Path, Addr: l.addr.String(), Reason: s.Reason, Err: s.Err})
 		}
 	}
@@ -149,7 +158,7 @@ func (l *listener) surface(a arrival) *Conn {
 	if l.plain == PathUnix {
 		config.Local, config.Remote = &net.UnixAddr{Net: "unix", Name: l.addr.String()}, unnamedSocket()
 	}
-	return l.node.newConn(a.Link, a.path, l.tenant, config)
+	return l.node.newConn(a.Link, a.path, conntable.Accepted, l.tenant, config)
 }
 
 func (l *listener) isClosed() bool {
@@ -200,6 +209,9 @@ func (l *listener) close() error {
 		}
 		l.closeFast()
 		l.deadline.set(time.Time{}, nil)
+		for _, row := range l.rows {
+			l.node.table.Remove(row)
+		}
 		if l.afterClose != nil {
 			l.afterClose()
 		}

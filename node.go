@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/cgroup"
+	"github.com/verbline/verbline/internal/conntable"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/shm"
@@ -25,6 +26,7 @@ type Node struct {
 	config      Config
 	onePiece    int  // the largest message that a Channel does not cut up
 	lingerIsSet bool // by the user
+	table       *conntable.Table
 	background  *stream.Background
 	shm         *shm.Transport
 	fabric      fabric
@@ -40,7 +42,7 @@ type Node struct {
 
 	mu        sync.Mutex
 	listeners map[*listener]struct{}
-	conns     map[*stream.Conn]Path
+	conns     map[*openConn]struct{}
 	channels  closers
 	mapped    closers   // Regions
 	left      sync.Cond // on mu: a connection or Channel has closed
@@ -86,7 +88,7 @@ func open(config Config) (*Node, error) {
 		config:      config,
 		lingerIsSet: lingerIsSet,
 		listeners:   map[*listener]struct{}{},
-		conns:       map[*stream.Conn]Path{},
+		conns:       map[*openConn]struct{}{},
 		channels:    closers{},
 		mapped:      closers{},
 	}
@@ -97,6 +99,7 @@ func open(config Config) (*Node, error) {
 	if err := n.fabric.open(config, &n.remotes, n.events.reporter(PathRDMA)); err != nil {
 		return nil, err
 	}
+	n.table = conntable.New(func() string { return describeLimits(config.Quota) })
 	n.background = stream.NewBackground(func(s *stream.Conn, err error) {
 		n.events.publish(Event{Kind: EventConnFailed, Path: pathOfStream(s), Device: s.Info().Device, Addr: fmt.Sprint(s.RemoteAddr()), Err: err})
 	})

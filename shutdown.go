@@ -107,7 +107,7 @@ func (n *Node) Close() error {
 		n.closed = true
 		open, regions := n.channels.list(), n.mapped.list()
 		for c := range n.conns {
-			open = append(open, c)
+			open = append(open, c.stream)
 		}
 		n.mu.Unlock()
 		n.closeErr = closeAll(open)
@@ -117,6 +117,7 @@ func (n *Node) Close() error {
 		n.closeErr = errors.Join(n.closeErr, closeAll(regions))
 		n.shm.Close()
 		n.fabric.close()
+		n.table.Close()
 		n.events.close()
 	})
 	return n.closeErr

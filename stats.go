@@ -22,8 +22,8 @@ type Stats struct {
 	DroppedEvents uint64               `json:"dropped_events"` // by all feeds and the log
 }
 
-// PathStats counts the connections on one path. Open and the bytes are zero for
-// tcp and unix, whose connections are package net's own.
+// PathStats counts the connections on one path. Only Dials and Accepts are counted
+// for tcp and unix, whose connections are package net's own.
 type PathStats struct {
 	Path         Path   `json:"path"`
 	Dials        uint64 `json:"dials"`
@@ -31,6 +31,11 @@ type PathStats struct {
 	Open         int    `json:"open"`
 	BytesRead    uint64 `json:"bytes_read"`
 	BytesWritten uint64 `json:"bytes_written"`
+	// The sums of the open connections' queues, and how many have a writer that
+	// waits for room. See [ConnStats].
+	SendQueue      int `json:"send_queue"`
+	RecvQueue      int `json:"recv_queue"`
+	BlockedWriters int `json:"blocked_writers"`
 }
 
 // FallbackStats counts the dials that passed over a path for one reason.
@@ -114,10 +119,16 @@ func (n *Node) pathStats() []PathStats {
 			BytesRead: n.counts.closed[p].read, BytesWritten: n.counts.closed[p].written,
 		}
 	}
-	for c, p := range n.conns {
-		all[p].Open++
-		all[p].BytesRead += c.Receiver().Position()
-		all[p].BytesWritten += c.Sender().Position()
+	for c := range n.conns {
+		p, s := &all[c.path], c.stream.Stats()
+		p.Open++
+		p.BytesRead += s.Read
+		p.BytesWritten += s.Written
+		p.SendQueue += s.SendQueue
+		p.RecvQueue += s.RecvQueue
+		if s.Blocked > 0 {
+			p.BlockedWriters++
+		}
 	}
 	return all[PathSHM:]
 }

@@ -4,16 +4,18 @@ package prom
 type metric struct{ name, labels, help string }
 
 var (
-	dials         = &metric{"dials_total", "path", "Connections dialled."}
-	accepts       = &metric{"accepts_total", "path", "Connections accepted."}
-	failedDials   = &metric{"failed_dials_total", "", "Dials that failed on every allowed path."}
-	fallbacks     = &metric{"fallbacks_total", "path reason", "Times that a dial passed over a path."}
-	connections   = &metric{"connections", "path", "Open connections on a fast path."}
-	readBytes     = &metric{"read_bytes_total", "path", "Bytes read from connections on a fast path."}
-	writtenBytes  = &metric{"written_bytes_total", "path", "Bytes written to connections on a fast path."}
-	sharedBytes   = &metric{"shared_bytes", "", "Memory in the rings of shared-memory connections."}
-	events        = &metric{"events_total", "kind", "Events of the Node."}
-	droppedEvents = &metric{"dropped_events_total", "", "Events that a feed or the log had no room for."}
+	dials          = &metric{"dials_total", "path", "Connections dialled."}
+	accepts        = &metric{"accepts_total", "path", "Connections accepted."}
+	failedDials    = &metric{"failed_dials_total", "", "Dials that failed on every allowed path."}
+	fallbacks      = &metric{"fallbacks_total", "path reason", "Times that a dial passed over a path."}
+	connections    = &metric{"connections", "path", "Open connections on a fast path."}
+	readBytes      = &metric{"read_bytes_total", "path", "Bytes read from connections on a fast path."}
+	writtenBytes   = &metric{"written_bytes_total", "path", "Bytes written to connections on a fast path."}
+	queuedBytes    = &metric{"queued_bytes", "path direction", "Bytes that were written and that the reading program has not read."}
+	blockedWriters = &metric{"blocked_writers", "path", "Connections on which a writer waits for room."}
+	sharedBytes    = &metric{"shared_bytes", "", "Memory in the rings of shared-memory connections."}
+	events         = &metric{"events_total", "kind", "Events of the Node."}
+	droppedEvents  = &metric{"dropped_events_total", "", "Events that a feed or the log had no room for."}
 
 	cqs          = &metric{"cqs", "device", "Completion queues."}
 	cqEntries    = &metric{"cq_entries", "device", "Entries in all completion queues."}
@@ -38,7 +40,8 @@ var (
 )
 
 var metrics = [...]*metric{
-	dials, accepts, failedDials, fallbacks, connections, readBytes, writtenBytes, sharedBytes, events, droppedEvents,
+	dials, accepts, failedDials, fallbacks, connections, readBytes, writtenBytes, queuedBytes, blockedWriters,
+	sharedBytes, events, droppedEvents,
 	cqs, cqEntries, cqReserved, pollers, qps, pinnedBytes, workRequests, completions, driverCalls, hardware,
 	portUp, portRate, portReceived, portSent,
 	quotaUse, quotaPeak, quotaLimit, quotaRefusals,

@@ -7,11 +7,13 @@
 package prom
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -54,6 +56,12 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	for _, g := range stats.Quota {
 		s.quota(g)
 	}
+	// rate() misses the first event of a series that does not start at zero.
+	for _, kind := range report.Kinds {
+		if _, seen := stats.Events[verbline.EventKind(kind)]; !seen {
+			s.put(events, 0, string(kind))
+		}
+	}
 	for kind, n := range stats.Events {
 		s.put(events, float64(n), string(kind))
 	}
@@ -87,6 +95,18 @@ func (s scrape) connections(stats verbline.Stats) {
 			s.put(connections, float64(p.Open), path)
 			s.put(readBytes, float64(p.BytesRead), path)
 			s.put(writtenBytes, float64(p.BytesWritten), path)
+			s.put(queuedBytes, float64(p.SendQueue), path, "send")
+			s.put(queuedBytes, float64(p.RecvQueue), path, "recv")
+			s.put(blockedWriters, float64(p.BlockedWriters), path)
+		}
+	}
+	for _, path := range []verbline.Path{verbline.PathSHM, verbline.PathRDMA} {
+		for _, reason := range report.Reasons {
+			if !slices.ContainsFunc(stats.Fallbacks, func(f verbline.FallbackStats) bool {
+				return f.Path == path && f.Reason == verbline.Reason(reason)
+			}) {
+				s.put(fallbacks, 0, path.String(), string(reason))
+			}
 		}
 	}
 	for _, f := range stats.Fallbacks {

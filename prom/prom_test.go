@@ -64,7 +64,7 @@ func TestEveryMetric(t *testing.T) {
 	got := page(t, newCollector(func() verbline.Stats {
 		return verbline.Stats{
 			Paths: []verbline.PathStats{
-				{Path: verbline.PathRDMA, Dials: 1, Accepts: 2, Open: 3, BytesRead: 4, BytesWritten: 5},
+				{Path: verbline.PathRDMA, Dials: 1, Accepts: 2, Open: 3, BytesRead: 4, BytesWritten: 5, SendQueue: 28, RecvQueue: 29, BlockedWriters: 30},
 				{Path: verbline.PathTCP, Dials: 6, Accepts: 7},
 			},
 			FailedDials: 8,

@@ -19,6 +19,7 @@ func commands() []*cobra.Command {
 
 		// Diagnosis.
 		newDoctorCommand(),
+		newSSCommand(),
 		newWatchCommand(),
 
 		// Resource limits.

@@ -31,8 +31,8 @@ func newWatchCommand() *cobra.Command {
 		Long: `Open every RDMA device, now and when one appears, and print its events until
 interrupted: ports going down and up, devices failing, addresses changing.
 
-Other processes' connections cannot be seen from outside; they report theirs
-through Node.Events and their logger. With ADDR, the command holds an idle
+Other processes report their events through Node.Events and their logger, and
+'verbline ss' lists their connections. With ADDR, the command holds an idle
 connection of its own, dials again whenever that ends, and prints each path
 that it takes or passes over.
 

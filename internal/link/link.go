@@ -142,6 +142,15 @@ type Info struct {
 	// Socket is set if a Unix socket joins the two processes. It runs use on that
 	// socket, whose options and credentials use may read.
 	Socket func(use func(fd uintptr)) error
+	// Stats is set if the link knows its queues. Any goroutine may call it until Free.
+	Stats func() Stats
+}
+
+// Stats is the state of a link at one moment.
+type Stats struct {
+	SendQueue int // bytes committed that the peer's program has not read
+	RecvQueue int // bytes that have arrived and have not been released
+	Moves     int // times that the link has moved to another queue pair or socket
 }
 
 // Delivery is the state of the bytes that were committed before Close. A byte is

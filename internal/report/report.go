@@ -30,6 +30,12 @@ const (
 	Failed       Reason = "failed" // anything else
 )
 
+// Reasons lists every Reason, for metrics that start at zero.
+var Reasons = []Reason{
+	NoListener, NotLocal, OtherUser, NoLibrary, NoProvider, NoDevice, NoPermission, NoRoute, PortDown,
+	Timeout, Incompatible, Refused, Quota, Memlock, Resources, InUse, Unsupported, Failed,
+}
+
 // Unavailable is the error of a path that could not connect or listen.
 type Unavailable struct {
 	Reason Reason
@@ -63,6 +69,12 @@ const (
 	EventListenerUp   Kind = "listener_up"
 	EventListenerDown Kind = "listener_down"
 )
+
+// Kinds lists every Kind, for metrics that start at zero.
+var Kinds = []Kind{
+	EventFallback, EventDeviceUp, EventDeviceDown, EventPortUp, EventPortDown,
+	EventFabric, EventConnFailed, EventRefused, EventListenerUp, EventListenerDown,
+}
 
 // An Event is a path's news for the user. Fields that do not apply are zero.
 type Event struct {

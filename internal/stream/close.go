@@ -67,6 +67,11 @@ func (c *Conn) Close() error {
 		rule.cancellation = rule.cancellation || h.cancelled
 		h.mu.Unlock()
 	}
+	if c.config.Counters.Read != nil {
+		c.send.mu.Lock() // against a call that was suspended, and only now ends
+		c.countIn(Counters{})
+		c.send.mu.Unlock()
+	}
 	rule.cancellation = rule.cancellation || c.send.timedOut.Load() == c.send.Position()+1
 	c.mu.Lock()
 	older := c.older

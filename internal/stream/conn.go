@@ -31,6 +31,8 @@ type Config struct {
 	Background *Background
 	// Redial, if set, is used when the listener closes without accepting the link.
 	Redial DialFunc
+	// Counters, if set, are where the connection counts.
+	Counters Counters
 }
 
 // A Conn is a reliable byte stream in each direction, over a link that it owns.
@@ -39,9 +41,11 @@ type Conn struct {
 	send   Sender
 	config Config
 
-	local  atomic.Pointer[net.Addr] // changed by a redial
-	redial redialer
-	raw    atomic.Pointer[standIn] // made by the first callback of SyscallConn
+	local    atomic.Pointer[net.Addr] // changed by a redial
+	counters atomic.Pointer[Counters]
+	moves    atomic.Int32
+	redial   redialer
+	raw      atomic.Pointer[standIn] // made by the first callback of SyscallConn
 
 	closing    atomic.Bool
 	openLinks  atomic.Int32
@@ -59,6 +63,7 @@ type Conn struct {
 func New(l link.Link, config Config) *Conn {
 	c := &Conn{config: config}
 	c.local.Store(&c.config.Local)
+	c.countIn(config.Counters)
 	c.recv.init(c, link.Recv)
 	c.send.init(c, link.Send)
 	held := c.hold(l)

@@ -35,7 +35,7 @@ type half struct {
 	// has released mu. Other calls wait in a queue until it is given back.
 	taken     bool
 	link      link.Link
-	position  wait.Counter
+	position  *wait.Counter
 	cancelled bool // Close has interrupted a wait
 
 	conn      *Conn
@@ -67,10 +67,6 @@ func (h *half) use(l *heldLink) {
 	h.link = l.Link
 	h.held.Store(l)
 }
-
-// Position returns how many bytes have been committed or consumed, over all
-// links. It needs no lock.
-func (h *half) Position() uint64 { return h.position.Load() }
 
 // ready reports whether a call that has just taken mu may use the link at once.
 func (h *half) ready() bool { return h.state.Load() == 0 && !h.taken }

@@ -20,6 +20,16 @@ type heldLink struct {
 
 func (l *heldLink) retain() { l.holds.Add(1) }
 
+// tryRetain is retain for a caller that does not know whether the link has been freed.
+func (l *heldLink) tryRetain() bool {
+	for holds := l.holds.Load(); holds > 0; holds = l.holds.Load() {
+		if l.holds.CompareAndSwap(holds, holds+1) {
+			return true
+		}
+	}
+	return false
+}
+
 func (l *heldLink) release() {
 	if l.holds.Add(-1) == 0 {
 		l.Free()
@@ -94,6 +104,7 @@ func (c *Conn) moveTo(held *heldLink, peerSent uint64) bool {
 	c.older = append(c.older, s.held.Load())
 	c.mu.Unlock()
 	s.use(held)
+	c.moves.Add(1)
 	if s.more = false; s.state.Load()&stateShut != 0 {
 		_ = held.CloseWrite()
 	}

@@ -23,6 +23,7 @@ func (l *unreadLink) Peek() ([]byte, error) { return l.bytes, nil }
 func (l *unreadLink) Get([]byte) bool       { return false }
 
 func (l *unreadLink) Release(n int) {
+	l.receiver.readAheadBytes.Add(-int64(n))
 	if l.bytes = l.bytes[n:]; len(l.bytes) == 0 {
 		l.receiver.link = l.Link
 	}
@@ -48,6 +49,7 @@ func (r *Receiver) readAhead() (unread []byte, end error) {
 		}
 		unread = append(unread, data...)
 		from.Release(len(data))
+		r.readAheadBytes.Add(int64(len(data)))
 		from, _ = r.source() // Peek may have changed it
 		r.unread = &unreadLink{from, r, unread}
 		r.link = r.unread

@@ -3,14 +3,16 @@ package stream
 import (
 	"context"
 	"io"
+	"sync/atomic"
 )
 
 // A Receiver is the receiving half of a connection. Its caller holds it, by Lock
 // or by Reclaim. Errors are bare: the caller names the operation with Conn.OpError.
 type Receiver struct {
 	half
-	later  []successor // the links that follow the one being read; guarded by mu
-	unread *unreadLink // from the last readAhead
+	later          []successor  // the links that follow the one being read; guarded by mu
+	unread         *unreadLink  // from the last readAhead
+	readAheadBytes atomic.Int64 // how many bytes that holds
 }
 
 // A successor is a link that carries the incoming stream from a position on.

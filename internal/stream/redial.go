@@ -194,6 +194,7 @@ func (c *Conn) swapRefused(next link.Link) (sent []byte) {
 	sent = c.redial.sent
 	c.redial.mu.Unlock()
 	c.attach(held)
+	c.moves.Add(1)
 	c.send.more = false
 	c.recv.resume()
 	c.send.mu.Unlock()

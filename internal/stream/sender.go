@@ -16,8 +16,9 @@ type Sender struct {
 	half
 	more bool // the link may be holding the last Commit back
 	// timedOut is one more than the position at which a write last timed out.
-	timedOut  atomic.Uint64
-	discarded discards
+	timedOut     atomic.Uint64
+	blockedSince *atomic.Int64
+	discarded    discards
 }
 
 // TryPut sends the eight little-endian bytes of prefix and then p, if it can do
@@ -52,6 +53,17 @@ func (s *Sender) TryReserve(want int) (room []byte) {
 // Reserve waits for room in the link's memory, which may be less than want.
 // Commit or Lend comes next.
 func (s *Sender) Reserve(ctx context.Context, want int) ([]byte, error) {
+	if s.state.Load() == 0 && ctx.Err() == nil {
+		if room, err := s.link.Reserve(want); room != nil || err != nil {
+			return room, err
+		}
+	}
+	return s.awaitRoom(ctx, want)
+}
+
+func (s *Sender) awaitRoom(ctx context.Context, want int) ([]byte, error) {
+	s.blockedSince.Store(time.Now().UnixNano())
+	defer func() { s.blockedSince.Store(0) }() // Close may have moved the word
 	for {
 		if err := s.Check(ctx); err != nil {
 			if s.flush(); !errors.Is(err, net.ErrClosed) && !errors.Is(err, syscall.EPIPE) {

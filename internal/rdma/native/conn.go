@@ -35,7 +35,16 @@ type conn struct {
 
 // Info implements link.Link.
 func (c *conn) Info() link.Info {
-	return link.Info{Device: c.Device().Name, Identity: c.identity, Fabric: c}
+	return link.Info{Device: c.Device().Name, Identity: c.identity, Fabric: c, Stats: c.stats}
+}
+
+func (c *conn) stats() link.Stats {
+	c.Lock()
+	defer c.Unlock()
+	return link.Stats{
+		SendQueue: int(c.tx.committed-c.tx.consumed) + c.tx.overflow.length,
+		RecvQueue: int(c.rx.visible-c.rx.consumed) + c.rx.overflow.length,
+	}
 }
 
 // Close implements link.Link.
