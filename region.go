@@ -44,7 +44,8 @@ type Region struct {
 }
 
 // NewRegion allocates size zeroed bytes outside the Go heap. rights is the most
-// that its handles may grant; the owner can write to it in any case.
+// that its handles may grant; the owner can write to it in any case. It gets huge
+// pages where the host allows them for shared memory.
 func (n *Node) NewRegion(size int, rights Rights) (*Region, error) {
 	return n.ownRegion(n.regions.New(size, region.Rights(rights), n.Quota()))
 }
@@ -59,6 +60,16 @@ func (n *Node) NewRegion(size int, rights Rights) (*Region, error) {
 // Peers on shm map f themselves if it is a memfd that can be sealed against
 // shrinking. MapRegion adds that seal, and the first such read-only peer makes
 // the file's mode 0400. For any other file, a goroutine of the Node serves them.
+//
+// On rdma the device pins the file's pages. Peers see writes to those pages, but
+// truncating the file, as os.WriteFile and cp do, gives it new ones. An Attach
+// after that sees the new contents. A Remote from before reads the old contents
+// for about 200 ms more, and then fails with [ErrRevoked]. Do not punch holes in
+// the file, which also replaces pages and is not noticed.
+//
+// Before Linux 6.2 the kernel cannot pin a read-only mapping. Peers on rdma then
+// read a copy in memory, and any write to the file counts as a truncation. A file
+// that lives in memory is not copied, and must be open for writing or sealed.
 func (n *Node) MapRegion(f *os.File, rights Rights) (*Region, error) {
 	return n.ownRegion(n.regions.Map(f, region.Rights(rights), n.Quota()))
 }

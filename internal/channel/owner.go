@@ -2,6 +2,7 @@ package channel
 
 import (
 	"io"
+	"slices"
 
 	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
@@ -129,7 +130,10 @@ func (b *outbox) grant(m *mux, r *reply) error {
 	} else if grant, err = b.admitLease(m, r.lease); err != nil {
 		return err
 	}
-	o, err := m.admit(grant, r.lease == 0)
+	var o offer
+	if err = b.endOutdated(m, grant); err == nil {
+		o, err = m.admit(grant, r.lease == 0)
+	}
 	if err != nil {
 		b.out = appendFailure(b.out, r.tag, err)
 		return nil
@@ -137,6 +141,22 @@ func (b *outbox) grant(m *mux, r *reply) error {
 	granted := frame{kind: frameGranted, code: uint8(grant.Rights) | o.way, tag: r.tag}
 	b.out = appendFrame(b.out, granted, grant.ID, uint64(grant.Size()), o.key.Addr, uint64(o.key.RKey))
 	return b.flush(m) // one Write carries the files of only one offer
+}
+
+// endOutdated ends the peer's attachments to a file that has been rewritten. The
+// notice goes out ahead of the new attachment, which has the same grant's ID.
+func (b *outbox) endOutdated(m *mux, grant *region.Grant) error {
+	if grant == nil || !m.UsesKeys() {
+		return nil
+	}
+	err := grant.Refresh()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if i := slices.IndexFunc(m.notices, func(n notice) bool { return n.kind == frameRevoked && n.words[0] == grant.ID }); i >= 0 {
+		m.notices = slices.Delete(m.notices, i, i+1)
+		b.out = appendFrame(b.out, frame{kind: frameRevoked}, grant.ID)
+	}
+	return err
 }
 
 // admit lets the peer use a grant, which may be nil: the whole of it, or its leases.
@@ -153,6 +173,9 @@ func (m *mux) admit(grant *region.Grant, whole bool) (offer, error) {
 	}
 	return m.carrier.offer(grant)
 }
+
+// UsesKeys implements region.Watcher.
+func (m *mux) UsesKeys() bool { return m.fabric != nil }
 
 // Revoked implements region.Watcher.
 func (m *mux) Revoked(id uint64) {

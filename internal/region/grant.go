@@ -39,6 +39,17 @@ func (g *Grant) Unwatch(w Watcher) {
 	delete(r.watches, watch{w, g.ID})
 }
 
+// Refresh ends the uses of keys to a file that has been rewritten. Calling it
+// before Watch keeps that end from also hitting the new use.
+func (g *Grant) Refresh() error {
+	g.region.mu.Lock()
+	defer g.region.mu.Unlock()
+	if g.region.revoked {
+		return nil
+	}
+	return g.region.refresh()
+}
+
 // Key returns the key with which peers on a device use the grant.
 func (g *Grant) Key(domain link.Domain) (link.Key, error) {
 	rights := link.PeerRead

@@ -1,6 +1,7 @@
 package region
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -33,6 +34,7 @@ func allocate(size int, rights Rights) (memory, error) {
 		return memory{}, errors.Join(err, file.Close())
 	}
 	mem.file = file
+	adviseHugePages(mem.bytes)
 	err = pool.Populate(mem.bytes)
 	if rights == ReadOnly {
 		_ = sys.AddSeals(fd, unix.F_SEAL_FUTURE_WRITE) // before Linux 5.1, only the file mode that share sets protects it
@@ -72,9 +74,51 @@ func mapFile(f *os.File, size int, rights Rights) (memory, error) {
 	if sys.Seals(fd)&unix.F_SEAL_SHRINK != 0 || sys.AddSeals(fd, unix.F_SEAL_SHRINK) == nil {
 		mem.file = own
 	} else {
-		_ = own.Close()
+		defer own.Close()
+	}
+	if mem.source, err = openSource(own, size, mem.file == nil); err != nil {
+		return memory{}, errors.Join(err, mem.close())
 	}
 	return mem, nil
+}
+
+// openSource makes the source of a region of size bytes. It does not keep f.
+func openSource(f *os.File, size int, mayShrink bool) (*source, error) {
+	own, err := duplicate(f)
+	if err != nil {
+		return nil, err
+	}
+	fd := int(own.Fd())
+	inMemory, huge := sys.Backing(fd)
+	s := &source{file: own, changesShow: !inMemory || sys.Seals(fd)&unix.F_SEAL_WRITE != 0}
+	// A canary in hugetlbfs would take a huge page, and write(2) cannot fill such a file again.
+	if !mayShrink || huge {
+		return s, nil
+	}
+	_, _ = rand.Read(s.mark[:]) // never fails
+	page := os.Getpagesize()
+	if s.canary, err = unix.Mmap(fd, int64((size-1)/page*page), page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE); err != nil {
+		return nil, errors.Join(os.NewSyscallError("mmap", err), own.Close())
+	}
+	return s, nil
+}
+
+func (s *source) close() error {
+	err := errors.Join(s.reset(), s.file.Close())
+	if s.canary != nil {
+		err = errors.Join(err, os.NewSyscallError("munmap", unix.Munmap(s.canary)))
+	}
+	return err
+}
+
+// adviseHugePages asks for huge pages, with which an adapter needs far fewer address
+// translations. The host's shmem_enabled setting decides, and the kernel uses small
+// pages where it has no huge one. The tail is left out, so no memory is wasted.
+func adviseHugePages(mem []byte) {
+	huge := os.Getpagesize() * os.Getpagesize() / 8 // what one page of a page table maps
+	if whole := len(mem) / huge * huge; whole > 0 {
+		_ = unix.Madvise(mem[:whole], unix.MADV_HUGEPAGE) // fails on a kernel that has none
+	}
 }
 
 // mapShared maps a peer's file, if the peer cannot cut it short.

@@ -28,4 +28,6 @@ func mapFile(*os.File, int, Rights) (memory, error) { return memory{}, errNoFile
 
 func mapShared(*os.File, int64, Rights, bool) (memory, error) { return memory{}, errNoFiles }
 
+func (*source) close() error { return nil }
+
 func share(*os.File, Rights) *os.File { return nil }

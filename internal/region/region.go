@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/sys"
@@ -45,6 +46,7 @@ type memory struct {
 	bytes    []byte
 	writable bool
 	file     *os.File // one that cannot shrink, which other processes may map; or nil
+	source   *source  // of a mapped file; or nil
 	unmap    func() error
 }
 
@@ -52,22 +54,23 @@ func (m *memory) close() error {
 	if m.file != nil {
 		_ = m.file.Close()
 	}
+	if m.source != nil {
+		return errors.Join(m.source.close(), m.unmap())
+	}
 	return m.unmap()
 }
 
-// A Watcher hears that a grant has ended. Revoked must not block.
+// A Watcher hears that its use of a grant has ended. Its methods must not block.
 type Watcher interface {
 	Revoked(id uint64)
+	// UsesKeys reports whether its peer reaches the region through a device. Such
+	// a use also ends when the region's file is rewritten.
+	UsesKeys() bool
 }
 
 type watch struct {
 	watcher Watcher
 	id      uint64
-}
-
-type registrationKey struct {
-	domain link.Domain
-	rights link.Rights
 }
 
 // A Region is memory that peers reach through its grants.
@@ -88,7 +91,8 @@ type Region struct {
 	retired       bool // no more registrations, even for local use
 	registrations map[registrationKey]link.Registration
 	watches       map[watch]struct{}
-	flag          *memory // a page whose first word tells views of revocation; nil until shared
+	sourceCheck   *time.Timer // set while checkSource is due
+	flag          *memory     // a page whose first word tells views of revocation; nil until shared
 }
 
 // New allocates a zeroed region, whose handles may grant up to rights.
@@ -206,35 +210,6 @@ func (r *Region) Retire() error {
 	defer r.mu.Unlock()
 	r.retired = true
 	return errors.Join(err, r.deregister(func(link.Rights) bool { return true }))
-}
-
-func (r *Region) deregister(which func(link.Rights) bool) (err error) {
-	for key, registration := range r.registrations {
-		if which(key.rights) {
-			err = errors.Join(err, registration.Close())
-			delete(r.registrations, key)
-		}
-	}
-	return err
-}
-
-// register pins the region on a device, once for each set of rights.
-func (r *Region) register(domain link.Domain, rights link.Rights) (link.Registration, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.retired || r.revoked && rights&link.PeerRead != 0 {
-		return nil, ErrRevoked
-	}
-	key := registrationKey{domain, rights}
-	if registration, ok := r.registrations[key]; ok {
-		return registration, nil
-	}
-	registration, err := domain.Register(r.mem.bytes, rights)
-	if err != nil {
-		return nil, err
-	}
-	r.registrations[key] = registration
-	return registration, nil
 }
 
 // Close revokes the region, and unmaps it once no operation has it pinned.

@@ -41,6 +41,9 @@ func (d *device) start(ctx context.Context, p piece) (int, *Op, error) {
 	}
 	if op.Local, err = p.pin.Registration(d.pipeline.fabric.Domain()); err != nil {
 		op.free()
+		if errors.Is(err, region.ErrNotPinnable) {
+			return d.pipeline.startBounced(ctx, p, d)
+		}
 		return 0, nil, err
 	}
 	op.LocalOffset, op.Length = p.pin.Offset, uint32(min(len(p.bytes), maxInPlace))
