@@ -26,7 +26,7 @@ linters:
         # Imports point down. The layers follow, from the bottom up, as docs/architecture.md draws them.
         # Leaves know nothing of connections.
         leaves:
-          files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]
+          files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/envvar/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -46,7 +46,7 @@ linters:
             - &wait github.com/verbline/verbline/internal/wait
         # Verbs and their drivers.
         drivers:
-          files: ["**/internal/verbs/**", "!$test"]
+          files: ["**/internal/verbs/**", "**/internal/portaddr/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -153,7 +153,7 @@ linters:
             - {pkg: github.com/verbline/verbline/internal/testkit, desc: it must stay out of the binaries of users}
         # What is built on the public API does not reach below it for connections.
         clients:
-          files: ["${base-path}/cmd/**", "**/call/**", "**/group/**", "**/prom/**", "**/examples/**", "**/internal/bench/**", "!$test"]
+          files: ["${base-path}/cmd/**", "**/call/**", "**/group/**", "**/prom/**", "**/examples/**", "**/internal/bench/**", "**/internal/selftest/**", "!$test"]
           deny:
             - {pkg: *stream, desc: use the public API}
             - {pkg: github.com/verbline/verbline/internal/channel, desc: use the public API}

@@ -59,7 +59,7 @@ func findFabric(node *verbline.Node) *fabric {
 	}
 	addrs, _ := portaddr.Find(driver, devices)
 	for _, a := range addrs {
-		if a.Port.Active && (a.Transport != verbs.IWARP || tcp < 0) {
+		if a.Port.Active && (a.Transport != verbs.IWARP || config.IWARP || tcp < 0) {
 			f.local = append(f.local, a.Prefix)
 		}
 	}

@@ -14,27 +14,41 @@ import (
 	"github.com/verbline/verbline/internal/doctor"
 )
 
+// testLength is how long each test of --test sends data.
+const testLength = 2 * time.Second
+
 func newDoctorCommand() *cobra.Command {
 	var options doctor.Options
 	cmd := &cobra.Command{
 		Use:   "doctor [ADDR]",
 		Short: "Say which paths work here, and what would fix the others",
 		Long: `List the RDMA devices, send a byte over each path within this host, and check
-libraries, permissions, ports, memlock, cgroup limits and MTU.
+libraries, permissions, ports, traffic class, memlock, cgroup limits, MTU and
+the VERBLINE_ variables.
 
 With ADDR, which is host:port or the path of a Unix socket, also dial it and say
 which path that took and why not the others. Nothing is written to it. An RDMA
 connection is followed by a TCP one, whose handshake shows the peer's MTU.
 
+With --test, also send checked streams, messages and remote reads and writes over
+RDMA, and open and close many connections. That takes under a minute, and the
+report names the adapter, firmware and kernel, ready to paste into a bug report.
+Alone, each port is tested against itself. With ADDR, the far end is
+'verbline bench --listen' there, which also tests the cables and switches.
+
 Limits and permissions are this process's, so run it as the service's user, in
 its container and with its VERBLINE_ variables. The exit status is 1 if there is
-a problem or the dial fails. Having no adapter is not a problem.`,
+a problem, or the dial or the test fails. Having no adapter is not a problem,
+except for --test.`,
 		Example: `  verbline doctor
   verbline doctor 192.0.2.7:9000
+  verbline doctor --test
+  verbline doctor --test 192.0.2.7:9000   # after 'verbline bench --listen :9000' there
   verbline doctor --json | jq '.checks[] | select(.level != "ok")'`,
 		Args: cobra.MaximumNArgs(1),
 	}
 	cmd.Flags().DurationVar(&options.Timeout, "timeout", 10*time.Second, "give up each connection after this long")
+	test := cmd.Flags().Bool("test", false, "also send checked data over RDMA, alone or to 'verbline bench --listen' at ADDR")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if options.Timeout <= 0 {
@@ -46,14 +60,26 @@ a problem or the dial fails. Having no adapter is not a problem.`,
 				return err
 			}
 		}
+		status := newStatusLine(cmd.ErrOrStderr())
+		if *test {
+			if options.Network == "unix" {
+				return usagef("--test needs the host and port of 'verbline bench --listen', since RDMA cannot reach a Unix socket")
+			}
+			options.TestLength = testLength
+			options.TestStarting = func(name string) { status.show("testing " + name) }
+		}
 		node, err := verbline.Open(verbline.Config{})
 		if err != nil {
 			return err
 		}
 		defer node.Close()
 		report := doctor.Examine(cmd.Context(), node, options)
+		status.clear()
 		if err := cmd.Context().Err(); err != nil {
 			return err
+		}
+		if report.System != nil {
+			report.System.Verbline = version()
 		}
 		if *asJSON {
 			err = writeJSON(cmd.OutOrStdout(), report)
@@ -70,7 +96,11 @@ a problem or the dial fails. Having no adapter is not a problem.`,
 
 func writeDiagnosis(w io.Writer, report *doctor.Report) error {
 	colour := paletteFor(w)
-	tables := []*table{pathTable(report.Paths, colour)}
+	var tables []*table
+	if report.System != nil {
+		tables = append(tables, systemTable(report.System, report.Devices))
+	}
+	tables = append(tables, pathTable(report.Paths, colour))
 	if len(report.Devices) > 0 {
 		tables = append(tables, deviceTable(report.Devices, colour))
 	}
@@ -79,6 +109,9 @@ func writeDiagnosis(w io.Writer, report *doctor.Report) error {
 	}
 	if report.Dial != nil {
 		tables = append(tables, dialTable(report.Dial, colour))
+	}
+	if report.Test != nil {
+		tables = append(tables, selfTestTables(report.Test, colour)...)
 	}
 	for _, t := range tables {
 		if err := t.write(w); err != nil {
@@ -175,6 +208,9 @@ func verdict(report *doctor.Report, colour palette) string {
 		text += "\n" + colour.red("The dial failed: ") + clean(d.Error)
 	default:
 		text += fmt.Sprintf("\nA dial to %s takes %s.", clean(d.Address), colour.bold(d.Path.String()))
+	}
+	if report.Test != nil {
+		text += "\n" + selfTestVerdict(report.Test, colour)
 	}
 	return text
 }

@@ -19,7 +19,21 @@ import (
 )
 
 func TestKernelCat(t *testing.T) {
-	const size = 32 << 20
+	far := elsewhere(t)
+	t.Run("one address", func(t *testing.T) { catFile(t, 32<<20, anyPort(far.Addr), "rdma", "rdma") })
+	t.Run("every address", func(t *testing.T) {
+		guest.Require(t) // a real host may be on networks that should not reach the test
+		catFile(t, 3<<20, ":0", "rdma", "rdma")
+	})
+	// iWARP is used only where it is asked for, or its handshake would arrive as data.
+	t.Run("defaults", func(t *testing.T) {
+		guest.Require(t) // within one host the defaults take shm
+		catFile(t, 3<<20, ":0", "", map[string]string{"rxe": "rdma", "siw": "tcp"}[guest.Driver])
+	})
+}
+
+// catFile sends a file to the other host, and checks the path and what arrives.
+func catFile(t *testing.T, size int, listenOn, paths, want string) {
 	file := filepath.Join(t.TempDir(), "data")
 	block, data := conntest.Pattern(1, 1_000_003), make([]byte, size) // no window's size divides the period
 	for i := 0; i < size; i += len(block) {
@@ -28,12 +42,14 @@ func TestKernelCat(t *testing.T) {
 	check(t, os.WriteFile(file, data, 0o644))
 
 	far := elsewhere(t)
-	env := []string{"verbline=" + guest.Binary(t), "file=" + file, "VERBLINE_PATHS=rdma"}
-	receiver := far.Start(t, guest.Script(`sum=$("$verbline" cat --listen `+anyPort(far.Addr)+` </dev/null | cksum); echo "sum $sum"`).Env(env...))
-	address := strings.Fields(receiver.Await(t, "listening on"))[0]
+	env := []string{"verbline=" + guest.Binary(t), "file=" + file, "VERBLINE_PATHS=" + paths}
+	receiver := far.Start(t, guest.Script(`sum=$("$verbline" cat --listen `+listenOn+` </dev/null | cksum); echo "sum $sum"`).Env(env...))
+	_, port, err := net.SplitHostPort(strings.Fields(receiver.Await(t, "listening on"))[0])
+	check(t, err)
+	address := at(far.Addr, port)
 	sender := guest.Local(t).Start(t, guest.Script(`"$verbline" cat `+address+` <"$file"; echo "sum $(cksum <"$file")"`).Env(env...))
-	sender.Await(t, "over rdma")
-	receiver.Await(t, "over rdma")
+	sender.Await(t, "over "+want)
+	receiver.Await(t, "over "+want)
 	sent, received := sender.Await(t, "sum"), receiver.Await(t, "sum")
 	if sent != received || !strings.HasSuffix(sent, fmt.Sprint(" ", size)) {
 		t.Errorf("sent %s and received %s", sent, received)

@@ -187,7 +187,7 @@ func TestServerRefuses(t *testing.T) {
 		near, far := net.Pipe()
 		served := make(chan error)
 		go func() { served <- s.serve(t.Context(), far) }()
-		if err := greet(near, c.api, c.size); err == nil || !strings.Contains(err.Error(), c.want) {
+		if err := greet(near, requestMagic, c.api, c.size); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v", name, err)
 		}
 		_ = near.Close()

@@ -58,7 +58,7 @@ func (r Route) Connect(ctx context.Context, c Case) (*Client, error) {
 }
 
 func (c *Client) prepare(ctx context.Context, node *verbline.Node, work Case) error {
-	if err := greet(c.conn, slices.Index(APIs(), work.API), work.Size); err != nil {
+	if err := greet(c.conn, requestMagic, slices.Index(APIs(), work.API), work.Size); err != nil {
 		return err
 	}
 	var via carrier = streamCarrier{c.conn}

@@ -21,15 +21,19 @@ func offerRegion(ctx context.Context, node *verbline.Node, ch *verbline.Channel,
 	}
 	defer region.Close()
 	copy(region.Bytes(), payload(size, markNone))
-	handle, err := region.Handle(verbline.ReadWrite)
-	if err != nil {
-		return err
-	}
-	if err := ch.Send(ctx, handle); err != nil {
+	if err := sendHandle(ctx, ch, region); err != nil {
 		return err
 	}
 	_, err = ch.Recv(ctx, nil)
 	return err
+}
+
+func sendHandle(ctx context.Context, ch *verbline.Channel, region *verbline.Region) error {
+	handle, err := region.Handle(verbline.ReadWrite)
+	if err != nil {
+		return err
+	}
+	return ch.Send(ctx, handle)
 }
 
 // remoteLoop reads the peer's Region into one of node's, or writes it from

@@ -20,7 +20,11 @@ type request struct {
 	Size  uint32
 }
 
-const requestMagic = "vlbench1"
+// The magic of a request says what the client wants.
+const (
+	requestMagic = "vlbench1" // a measurement
+	echoMagic    = "vlecho01" // see AskEcho
+)
 
 const (
 	verdictReady byte = iota + 1
@@ -78,7 +82,8 @@ func (s *server) serve(ctx context.Context, conn net.Conn) error {
 		return err
 	}
 	verdict := verdictUnknown
-	if string(req.Magic[:]) == requestMagic && req.API < uint32(len(APIs())) && req.Size > 0 && req.Size <= MaxSize {
+	magic := string(req.Magic[:])
+	if (magic == requestMagic || magic == echoMagic) && req.API < uint32(len(APIs())) && req.Size > 0 && req.Size <= MaxSize {
 		cost := 2*int64(req.Size) + clientOverhead
 		defer s.memory.Add(-cost)
 		if verdict = verdictReady; s.memory.Add(cost) > memoryBudget {
@@ -93,6 +98,9 @@ func (s *server) serve(ctx context.Context, conn net.Conn) error {
 	}
 
 	api, size := APIs()[req.API], int(req.Size)
+	if magic == echoMagic {
+		return echo(ctx, s.node, conn, api, size)
+	}
 	if api == Stream {
 		return respond(streamCarrier{conn}, size)
 	}
@@ -115,11 +123,11 @@ func newChannel(ctx context.Context, node *verbline.Node, conn net.Conn, size in
 }
 
 // greet is the client's side of the request.
-func greet(conn net.Conn, api, size int) error {
+func greet(conn net.Conn, magic string, api, size int) error {
 	if err := conn.SetDeadline(time.Now().Add(greetingTimeout)); err != nil {
 		return err
 	}
-	if err := binary.Write(conn, binary.LittleEndian, request{[8]byte([]byte(requestMagic)), uint32(api), uint32(size)}); err != nil {
+	if err := binary.Write(conn, binary.LittleEndian, request{[8]byte([]byte(magic)), uint32(api), uint32(size)}); err != nil {
 		return err
 	}
 	var verdict [1]byte

@@ -18,7 +18,7 @@ import (
 )
 
 func overKernel(t *testing.T) path {
-	return path{name: "kernel", via: verbline.PathRDMA, host: guest.Local(t).Addr.String(), direct: true, slow: true}
+	return path{name: "kernel", via: verbline.PathRDMA, host: guest.Local(t).Addr.String(), direct: true, slow: true, noAtomics: guest.Driver == "siw"}
 }
 
 func TestKernelSuite(t *testing.T) { runSuite(t, overKernel(t)) }
@@ -62,7 +62,9 @@ func TestKernelTwoHosts(t *testing.T) {
 	wantBytes(t, "what was read back", local.Bytes(), pattern(8, size-8))
 	first, errAdd := remote.FetchAdd(ctx, 0, 5)
 	second, errSwap := remote.CompareSwap(ctx, 0, 5, 9)
-	if err := errors.Join(errAdd, errSwap); err != nil || first != 0 || second != 5 {
+	if err := errors.Join(errAdd, errSwap); overKernel(t).noAtomics {
+		wantError(t, "an atomic", err, errors.ErrUnsupported)
+	} else if err != nil || first != 0 || second != 5 {
 		t.Errorf("the atomics give %d and %d, %v", first, second, err)
 	}
 	exchangeSizes(t, c, c, []int{0, 64, 4096, 65536, size})

@@ -24,14 +24,15 @@ const patience = time.Minute
 
 // A path is one way of connecting two Nodes.
 type path struct {
-	name    string
-	via     verbline.Path
-	host    string          // "" for a software device at each end
-	adapter *simnet.Profile // that the software devices model, if set
-	direct  bool
-	slow    bool // keeps transfers short
-	wrap    func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
-	moving  func(t testing.TB, a, b net.Conn) (stop func()) // replaces the links after the handshake
+	name      string
+	via       verbline.Path
+	host      string          // "" for a software device at each end
+	adapter   *simnet.Profile // that the software devices model, if set
+	noAtomics bool
+	direct    bool
+	slow      bool // keeps transfers short
+	wrap      func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
+	moving    func(t testing.TB, a, b net.Conn) (stop func()) // replaces the links after the handshake
 }
 
 var (
@@ -64,7 +65,7 @@ func adapterPaths() (paths []path) {
 	}
 	for name, profile := range simnet.Adapters {
 		p := overSoft
-		p.name, p.adapter = name, &profile
+		p.name, p.adapter, p.noAtomics = name, &profile, profile.NoAtomics
 		paths = append(paths, p)
 	}
 	return paths

@@ -36,7 +36,7 @@ func testLeases(t *testing.T, p path) {
 	wantBytes(t, "the leased range", got, pattern(1, 200_000)[1000:101_000])
 	check(t, writer.Write(ctx, make([]byte, 64), 0))
 	_, err := writer.FetchAdd(ctx, 8, 1)
-	atomics := p.adapter == nil || !errors.Is(err, errors.ErrUnsupported)
+	atomics := !p.noAtomics || !errors.Is(err, errors.ErrUnsupported)
 	if !atomics {
 		err = writer.Write(ctx, []byte{1}, 8)
 	}

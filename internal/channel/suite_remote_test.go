@@ -84,7 +84,7 @@ func testAtomics(t *testing.T, p path) {
 	const workers, count = 4, 25
 	ctx, pair := bounded(t), p.nodes(t, verbline.Config{})
 	region := newRegion(t, pair.nodeA, 24, verbline.ReadWrite)
-	if p.adapter != nil && p.adapter.NoAtomics {
+	if p.noAtomics {
 		pair.connect(t)
 		_, err := pair.attach(t, region, verbline.ReadWrite).FetchAdd(ctx, 0, 1)
 		wantError(t, "FetchAdd on a device without atomics", err, errors.ErrUnsupported)

@@ -22,6 +22,7 @@ func (e *exam) examineDial(ctx context.Context) {
 	e.Dial = d
 	if err != nil {
 		d.Error = err.Error()
+		e.add(check("dial", Problem, "no allowed path reaches %s", d.Address))
 	} else {
 		defer conn.Close()
 		d.Path = verbline.PathOf(conn)

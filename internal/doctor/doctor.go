@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -29,6 +30,12 @@ type Options struct {
 	Network, Address string
 	// Timeout bounds each connection.
 	Timeout time.Duration
+
+	// TestLength, if not zero, adds the self-test, and is the most for which each of
+	// its tests sends data. Address must then be empty, or that of `verbline bench --listen`.
+	TestLength time.Duration
+	// TestStarting, if set, is called before each of those tests.
+	TestStarting func(name string)
 }
 
 // A host is where the facts come from.
@@ -37,12 +44,13 @@ type host struct {
 	class   string // the sysfs folder of RDMA devices
 	cgroups cgroup.System
 	memlock func() (limit int64, limited bool)
+	environ []string
 }
 
 // Examine examines this host as node sees it. For a moment it listens on
 // loopback, and over RDMA alone on one address of each active port.
 func Examine(ctx context.Context, node *verbline.Node, options Options) *Report {
-	return host{ibverbs.New(), "/sys/class/infiniband", cgroup.Host, rdma.MemlockLimit}.examine(ctx, node, options)
+	return host{ibverbs.New(), "/sys/class/infiniband", cgroup.Host, rdma.MemlockLimit, os.Environ()}.examine(ctx, node, options)
 }
 
 type exam struct {
@@ -55,16 +63,34 @@ type exam struct {
 
 func (h host) examine(ctx context.Context, node *verbline.Node, options Options) *Report {
 	e := &exam{host: h, options: options, node: node, config: node.Config()}
-	e.Devices, e.Checks = []Device{}, []Check{}
+	e.Devices, e.Checks, e.Rails = []Device{}, []Check{}, []string{}
+	if options.TestLength == 0 {
+		e.runChecks(ctx)
+		return &e.Report
+	}
+	ctx, stop := context.WithTimeout(ctx, selfTestLimit)
+	defer stop()
+	checking, stopChecks := context.WithTimeout(ctx, checksLimit)
+	defer stopChecks()
+	e.runChecks(checking)
+	e.selfTest(ctx)
+	if !e.Test.Passed {
+		e.add(check("test", Problem, "the self-test did not pass"))
+	}
+	e.System = describeSystem(e.environ)
+	return &e.Report
+}
+
+func (e *exam) runChecks(ctx context.Context) {
+	e.add(checkVariables(e.environ)...)
 	e.Paths = []PathReport{
 		e.examineLocal(ctx, verbline.PathSHM, "between processes on this host"),
 		e.examineRDMA(ctx),
 		e.examineLocal(ctx, verbline.PathTCP, "to any server, as package net"),
 	}
-	if options.Address != "" {
+	if e.options.Address != "" {
 		e.examineDial(ctx)
 	}
-	return &e.Report
 }
 
 func (e *exam) add(checks ...Check) { e.Checks = append(e.Checks, checks...) }

@@ -49,7 +49,7 @@ func fakeHost(t *testing.T, driver fakeDriver, devices ...string) host {
 	for _, name := range devices {
 		must(t, os.Mkdir(filepath.Join(class, name), 0o755))
 	}
-	return host{driver, class, cgroup.System(t.TempDir()), func() (int64, bool) { return 0, false }}
+	return host{driver, class, cgroup.System(t.TempDir()), func() (int64, bool) { return 0, false }, nil}
 }
 
 func openNode(t *testing.T, config verbline.Config) *verbline.Node {
@@ -185,11 +185,25 @@ func TestPorts(t *testing.T) {
 
 func TestMemlock(t *testing.T) {
 	for limit, level := range map[int64]Level{0: Problem, native.IdlePinned - 1: Problem, 64 << 10: Warning, 8 << 20: OK} {
-		c := checkMemlock(limit, true)
+		c := checkMemlock(limit, true, nil, 2047)
 		if c.Level != level || strings.Contains(c.Detail, "LimitMEMLOCK") == (level == OK) {
 			t.Errorf("a limit of %d: %+v", limit, c)
 		}
 	}
+}
+
+func TestMemlockCountsAnAdaptersQueues(t *testing.T) {
+	count := func(devices ...verbs.DeviceInfo) (conns int64) {
+		_, text, _ := strings.Cut(checkMemlock(8<<20, true, devices, 2047).Detail, "about ")
+		_, err := fmt.Sscan(text, &conns)
+		must(t, err)
+		return conns
+	}
+	rxe, mlx5 := verbs.DeviceInfo{Name: "rxe0"}, verbs.DeviceInfo{Name: "mlx5_0", Driver: "mlx5_core"}
+	if without, with := count(rxe), count(rxe, mlx5); with < 1 || with > without*2/3 {
+		t.Errorf("room for %d connections on Soft-RoCE, and %d on mlx5", without, with)
+	}
+	expectCheck(t, []Check{checkMemlock(24<<10, true, []verbs.DeviceInfo{mlx5}, 2047)}, "memlock", Problem, "0 idle connections on mlx5_0")
 }
 
 func TestCgroup(t *testing.T) {

@@ -3,21 +3,21 @@ package doctor
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/verbline/verbline"
-	"github.com/verbline/verbline/internal/hostaddr"
+	"github.com/verbline/verbline/internal/portaddr"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 )
 
-const infiniBand, roce = "InfiniBand", "RoCE"
+const infiniBand, roce, iWARP = "InfiniBand", "RoCE", "iWARP"
 
-var transportNames = map[verbs.Transport]string{verbs.InfiniBand: infiniBand, verbs.RoCE: roce, verbs.IWARP: "iWARP"}
+var transportNames = map[verbs.Transport]string{verbs.InfiniBand: infiniBand, verbs.RoCE: roce, verbs.IWARP: iWARP}
 
 func (e *exam) examineRDMA(ctx context.Context) PathReport {
 	report := PathReport{Path: verbline.PathRDMA}
@@ -40,22 +40,27 @@ func (e *exam) examineRDMA(ctx context.Context) PathReport {
 	}
 	e.add(checkRetries(e.config)...)
 
-	var working []string
-	for _, d := range e.Devices {
-		for _, port := range d.Ports {
-			if !port.Active || len(port.Addresses) == 0 {
-				continue
-			}
-			if err := e.exchange(ctx, verbline.PathRDMA, port.Addresses[0]); err != nil {
-				e.add(check("rdma", Problem, "%s port %d cannot connect to itself: %v", d.Name, port.Number, causeOf(err)))
-			} else {
-				working = append(working, fmt.Sprintf("%s port %d", d.Name, port.Number))
-			}
+	var working, unasked []string
+	for _, port := range e.readyPorts() {
+		switch err := e.exchange(ctx, verbline.PathRDMA, port.addr); {
+		case err != nil:
+			e.add(check("rdma", Problem, "%v cannot connect to itself: %v", port, causeOf(err)))
+		case port.transport == iWARP && !e.asksForIWARP():
+			unasked = append(unasked, port.String())
+		default:
+			working = append(working, port.String())
+		}
+		if port.transport == roce {
+			e.examineClass(ctx, port)
 		}
 	}
-	report.Works, report.Detail = len(working) > 0, "no device can be used, as the checks explain"
-	if report.Works {
-		report.Detail = "on " + strings.Join(working, ", ")
+	switch {
+	case len(working) > 0:
+		report.Works, report.Detail = true, "on "+strings.Join(working, ", ")
+	case len(unasked) > 0:
+		report.Detail = "it would on " + strings.Join(unasked, ", ") + ", but iWARP must be asked for, as the checks explain"
+	default:
+		report.Detail = "no device can be used, as the checks explain"
 	}
 	return report
 }
@@ -87,17 +92,17 @@ func (e *exam) surveyDevices() {
 			obstacles = append(obstacles, c)
 		}
 	}
+	for i := range e.Devices {
+		e.Devices[i].identify(filepath.Join(e.class, e.Devices[i].Name))
+	}
 	e.add(obstacles...)
 	if len(usable) > 0 {
 		e.add(check("library", OK, "libibverbs has a provider for %s", names(usable)))
-		if err := e.placeAddresses(); err != nil {
-			e.add(obstacle(err, false))
-		} else {
-			e.add(check("permission", OK, "this user may open the device nodes"))
-			e.add(checkPorts(e.Devices)...)
-		}
+		e.placeAddresses(usable)
+		e.add(e.checkIWARP()...)
 	}
-	e.add(checkMemlock(e.memlock()))
+	limit, limited := e.memlock()
+	e.add(checkMemlock(limit, limited, usable, e.config.CQSize))
 	e.add(checkCgroup(e.cgroups, e.Devices)...)
 }
 
@@ -134,84 +139,20 @@ func obstacle(err error, othersWork bool) Check {
 	return c
 }
 
-// placeAddresses asks the connection manager which port each of the host's
-// addresses is on. Names of interfaces would miss VLANs, bonds and macvlans.
-func (e *exam) placeAddresses() error {
-	cm, err := e.driver.OpenCM()
+// placeAddresses gives each port its addresses, and checks the ports.
+func (e *exam) placeAddresses(usable []verbs.DeviceInfo) {
+	addrs, err := portaddr.Find(e.driver, usable)
 	if err != nil {
-		return err
+		e.add(obstacle(err, false))
+		return
 	}
-	defer cm.Close()
-	for _, a := range hostaddr.Global() {
-		route, err := locate(cm, a.Addr())
-		if err != nil {
-			return err
-		}
-		if port := e.port(route.Device, int(route.Port)); port != nil {
-			port.Addresses = append(port.Addresses, a.Addr())
-		}
+	for _, a := range addrs {
+		port := e.port(a.Device, int(a.Port.Number))
+		port.Addresses = append(port.Addresses, a.Prefix.Addr())
 	}
-	return nil
-}
-
-// locate returns the zero Route for an address that is on no device.
-func locate(cm verbs.CM, addr netip.Addr) (verbs.Route, error) {
-	id, err := cm.CreateID()
-	if err != nil {
-		return verbs.Route{}, err
-	}
-	defer id.Close()
-	if id.Bind(netip.AddrPortFrom(addr, 0), false) != nil {
-		return verbs.Route{}, nil
-	}
-	route, _ := id.Route() // fails for a device that this process cannot use
-	return route, nil
-}
-
-func (e *exam) port(device string, number int) *Port {
-	for _, d := range e.Devices {
-		for i := range d.Ports {
-			if d.Name == device && d.Ports[i].Number == number {
-				return &d.Ports[i]
-			}
-		}
-	}
-	return nil
-}
-
-// checkPorts finds the ports that cannot carry traffic. Beside one that can
-// they are only warnings, since adapters have ports that nobody cables.
-func checkPorts(devices []Device) (checks []Check) {
-	ready := false
-	for _, d := range devices {
-		for _, p := range d.Ports {
-			name := fmt.Sprintf("%s port %d", d.Name, p.Number)
-			if p.Interface != "" {
-				name += " (" + p.Interface + ")"
-			}
-			switch {
-			case !p.Active && d.Transport == infiniBand:
-				checks = append(checks, check("port", Problem, "%s is down; check its cable, and that a subnet manager runs", name))
-			case !p.Active:
-				checks = append(checks, check("port", Problem, "%s is down; check its cable and its switch, and that the interface is up", name))
-			case len(p.Addresses) == 0:
-				checks = append(checks, check("address", Problem,
-					"%s has no IP address here, and connections are made by address; give its interface one (IPoIB on InfiniBand), "+
-						"or move that into this container", name))
-			default:
-				ready = true
-				checks = append(checks, check("port", OK, "%s is up", name))
-				if d.Transport == roce && p.MTU < verbs.MaxMTU {
-					checks = append(checks, check("mtu", Note,
-						"%s carries %d bytes in a packet; an MTU of 4200 or more on every host and switch gives %d", name, p.MTU, verbs.MaxMTU))
-				}
-			}
-		}
-	}
-	for i := range checks {
-		if ready && checks[i].Level == Problem {
-			checks[i].Level = Warning
-		}
-	}
-	return checks
+	e.add(check("permission", OK, "this user may open the device nodes"))
+	e.add(checkPorts(e.Devices)...)
+	rails, interfaces := checkRails(addrs)
+	e.add(rails)
+	e.Rails = interfaces
 }

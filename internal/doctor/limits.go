@@ -2,13 +2,12 @@ package doctor
 
 import (
 	"errors"
-	"os"
 	"slices"
 
-	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/cgroup"
 	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/units"
+	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -30,13 +29,20 @@ func levelFor(conns int64) Level {
 	return OK
 }
 
-func checkMemlock(limit int64, limited bool) Check {
+// checkMemlock counts connections on the device where they cost most, since an
+// adapter's queues are pinned too.
+func checkMemlock(limit int64, limited bool, devices []verbs.DeviceInfo, cqSize int) Check {
 	if !limited {
 		return check("memlock", OK, "this process may pin any amount of memory")
 	}
-	page := int64(os.Getpagesize()) // the unit of pinning; the device takes one
-	conns := max(limit-page, 0) / ((native.IdlePinned + page - 1) / page * page)
-	c := check("memlock", levelFor(conns), "the limit of %s has room for %d idle connections, and busy ones need more", units.Bytes(limit), conns)
+	conns, on := native.ConnectionsWithin(verbs.DeviceInfo{}, limit, cqSize), ""
+	for _, info := range devices {
+		if n := native.ConnectionsWithin(info, limit, cqSize); n <= conns {
+			conns, on = n, " on "+info.Name
+		}
+	}
+	c := check("memlock", levelFor(conns), "the limit of %s has room for about %d idle connections%s, and busy ones need more",
+		units.Bytes(limit), conns, on)
 	if c.Level != OK {
 		c.Detail += "; raise it with ulimit -l, LimitMEMLOCK=infinity (systemd) or --ulimit memlock=-1 (Docker)"
 	}
@@ -74,19 +80,6 @@ func checkCgroup(system cgroup.System, devices []Device) (checks []Check) {
 	}
 	if len(checks) == 0 {
 		return []Check{check("cgroup", OK, "%s has no RDMA limit", group.Path)}
-	}
-	return checks
-}
-
-func checkRetries(config verbline.Config) (checks []Check) {
-	const full = 7
-	if n := *config.RetryCount; n < full {
-		checks = append(checks, check("settings", Warning,
-			"with a retry count of %d, congestion can end a connection; unset VERBLINE_RETRY_COUNT", n))
-	}
-	if n := *config.RNRRetryCount; n < full {
-		checks = append(checks, check("settings", Warning,
-			"with an RNR retry count of %d, a peer that pauses can lose its connection; unset VERBLINE_RNR_RETRY_COUNT", n))
 	}
 	return checks
 }

@@ -14,13 +14,17 @@ type Report struct {
 	Paths   []PathReport `json:"paths"`
 	Devices []Device     `json:"devices"`
 	Checks  []Check      `json:"checks"`
-	Dial    *Dial        `json:"dial,omitempty"`
+	// Rails are the interfaces that are each on an active RDMA port of their own.
+	Rails []string `json:"rails"`
+	Dial  *Dial    `json:"dial,omitempty"`
+	// System and Test are there if the self-test was asked for.
+	System *System   `json:"system,omitempty"`
+	Test   *SelfTest `json:"test,omitempty"`
 }
 
-// Healthy reports whether no check found a problem and any dial connected.
+// Healthy reports whether no check found a problem.
 func (r *Report) Healthy() bool {
-	return !slices.ContainsFunc(r.Checks, func(c Check) bool { return c.Level == Problem }) &&
-		(r.Dial == nil || r.Dial.Path != 0)
+	return !slices.ContainsFunc(r.Checks, func(c Check) bool { return c.Level == Problem })
 }
 
 // A PathReport says whether a path carried data within this host.
@@ -30,11 +34,14 @@ type PathReport struct {
 	Detail string        `json:"detail"`
 }
 
-// A Device is an RDMA device. Only the name is known of one that is not usable.
+// A Device is an RDMA device. The transport and ports of one that is not usable are unknown.
 type Device struct {
 	Name      string `json:"name"`
 	Usable    bool   `json:"usable"`
 	Transport string `json:"transport,omitempty"`
+	Driver    string `json:"driver,omitempty"` // the kernel's; a software device has none
+	Model     string `json:"model,omitempty"`
+	Firmware  string `json:"firmware,omitempty"`
 	Ports     []Port `json:"ports,omitempty"`
 }
 
@@ -44,6 +51,8 @@ type Port struct {
 	Active    bool   `json:"active"`
 	Interface string `json:"interface,omitempty"`
 	MTU       int    `json:"mtu,omitempty"` // of RDMA's payload, if known
+	// DefaultTOS is the host's traffic class for a RoCE port, if known.
+	DefaultTOS *int `json:"default_tos,omitempty"`
 	// Addresses are those that the connection manager places on the port.
 	Addresses []netip.Addr `json:"addresses"`
 }

@@ -40,6 +40,18 @@ func setCable(t testing.TB, cable, port string) {
 	})
 }
 
+// SetDefaultClass sets the traffic class of the host's RoCE port, as an
+// administrator does with cma_roce_tos, until the test ends.
+func (h *Host) SetDefaultClass(t testing.TB, tos int) {
+	t.Helper()
+	RequireRoCE(t, "only RoCE ports have a default traffic class")
+	dir := "/sys/kernel/config/rdma_cm/" + Device
+	set := func(tos int) string {
+		return fmt.Sprintf("mkdir %s; echo %d >%[1]s/ports/1/default_roce_tos; rmdir %[1]s", dir, tos)
+	}
+	h.Change(t, set(tos), set(0))
+}
+
 // A Netem is a fault on the packets that one guest sends over the cable.
 type Netem struct {
 	host    *Host
