@@ -43,7 +43,9 @@ median of interleaved rounds, each after a warm-up. With ADDR, the far end is
 
 Each message is one call at each end. A round trip reads the clock once, while
 its message is under way, and nothing is subtracted. Remote rows are one-sided
-reads; those too quick to time singly are timed in batches.
+reads; those too quick to time singly are timed in batches. Call rows echo a
+request, from one caller or up to 64. Loan rows touch only the ends of each
+message. A lease row grants a range, has the peer read it, and ends the lease.
 
 Rows marked "software" run RDMA's protocol on the CPU, and say nothing about
 an adapter.
@@ -61,7 +63,7 @@ rate and bandwidth are the sum of all sending to all.`,
 	flags := cmd.Flags()
 	flags.StringVarP(&f.listen, "listen", "l", "", "be the far end on `ADDR`, until interrupted")
 	flags.StringSliceVar(&f.paths, "path", nil, "measure only these `paths`: shm, rdma, tcp, unix")
-	flags.StringSliceVar(&f.apis, "api", nil, "measure only these `interfaces`: stream, message, remote")
+	flags.StringSliceVar(&f.apis, "api", nil, "measure only these `interfaces`: stream, message, remote (the default); call, loan, lease")
 	flags.StringSliceVar(&f.sizes, "size", nil, "message `sizes` for every test (default 64, and 1MiB for bandwidth)")
 	flags.IntVar(&f.ranks, "ranks", 0, "measure a group of `N` processes")
 	flags.IntVar(&f.rounds, "rounds", 0, "take the median of `N` rounds (default 5)")
@@ -175,6 +177,8 @@ func (f *benchFlags) options(cmd *cobra.Command, addr string) (o bench.Options, 
 		if apis, err = choose("--api", f.apis, apis); err != nil {
 			return o, err
 		}
+	} else if f.ranks == 0 {
+		apis = bench.UsualAPIs()
 	}
 	var sizes []int
 	for _, text := range f.sizes {

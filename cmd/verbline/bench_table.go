@@ -44,7 +44,13 @@ func writeBenchTable(w io.Writer, rows []bench.Row) error {
 		notes += fmt.Sprintf("%d ranks: round trips are between two, the rest is the sum of all sending to all.\n", base.Ranks)
 	}
 	if slices.ContainsFunc(rows, func(r bench.Row) bool { return r.Batch > 0 }) {
-		notes += "* Too quick to time singly: these are averages over batches of reads.\n"
+		notes += "* Too quick to time singly: these are averages over batches.\n"
+	}
+	if slices.ContainsFunc(rows, func(r bench.Row) bool { return r.EndsOnly }) {
+		notes += "Loans: the program touches only the first and last 16 bytes of each message.\n"
+	}
+	if slices.ContainsFunc(rows, func(r bench.Row) bool { return r.Callers > 1 }) {
+		notes += "Calls: rate and bandwidth are of up to 64 callers at once, whose requests are echoed.\n"
 	}
 	if slices.ContainsFunc(rows, func(r bench.Row) bool { return r.Software }) {
 		notes += "A software device runs RDMA on the CPU, and says nothing about adapters.\n"

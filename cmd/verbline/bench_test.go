@@ -69,7 +69,14 @@ func expectRows(t *testing.T, o child.Result, paths, apis []string, tests ...str
 var usualTests = []string{"latency 64", "rate 64", "bandwidth 1048576"}
 
 func TestBenchMeasuresEveryPathAndInterface(t *testing.T) {
-	expectRows(t, execute(t, briefly()...), []string{"shm", "rdma", "tcp", "unix"}, names(bench.APIs()), usualTests...)
+	expectRows(t, execute(t, briefly()...), []string{"shm", "rdma", "tcp", "unix"}, names(bench.UsualAPIs()), usualTests...)
+}
+
+func TestBenchMeasuresWhatAStoreUses(t *testing.T) {
+	o := execute(t, briefly("--path", "shm,rdma,tcp", "--api", "call,loan,lease", "--size", "9,70k")...).Expect(t, 0, `"callers": 64`, `"ends_only": true`)
+	expectRows(t, o, []string{"shm", "rdma", "tcp"}, []string{"call", "loan", "lease"},
+		"latency 9", "latency 71680", "rate 9", "rate 71680", "bandwidth 9", "bandwidth 71680")
+	execute(t, "bench", "--path", "shm", "--api", "loan", "--rounds", "1", "--time", "1ms").Expect(t, 0, "64 MiB", "touches only")
 }
 
 func TestBenchSelects(t *testing.T) {

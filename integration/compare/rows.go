@@ -54,6 +54,7 @@ func (l *rowList) add(name string, m metric, goal target, ours *trial, peers ...
 func table() []row {
 	var l rowList
 	l.microbenchmarks()
+	l.stores()
 	l.programs()
 	l.connections()
 	l.steadyState()
@@ -80,6 +81,13 @@ func (l *rowList) microbenchmarks() {
 	each("1 MiB bandwidth", bandwidth, atLeast(1.5), bench.Bandwidth, large,
 		ucxTest("tag_bw", large, 100*time.Microsecond), ucxTest("stream_bw", large, 100*time.Microsecond))
 	l.add("shm remote read, 1 MiB", bandwidth, atLeast(0.9), one(shm, bench.Remote, bench.Bandwidth, large), copying(large))
+}
+
+func (l *rowList) stores() {
+	l.add("store: 64 B call, to a message's round trip", p50, atMost(5), one(shm, bench.Call, bench.Latency, small), one(shm, bench.Message, bench.Latency, small))
+	l.add("store: 64 B calls, 64 callers, to gRPC", rate, atLeast(20), one(shm, bench.Call, bench.Rate, small), overGRPC(unixSocket, 64))
+	l.add("store: 64 MiB loan, to one of 64 B", p50, atMost(10), one(shm, bench.Loan, bench.Latency, bench.MaxSize), one(shm, bench.Loan, bench.Latency, small))
+	l.add("store: grant, read 4 KiB and end", rate, atLeast(200_000), one(shm, bench.Lease, bench.Rate, 4096))
 }
 
 // A workload is the same work on any path.
@@ -164,7 +172,7 @@ func (l *rowList) steadyState() {
 		if path == rdma {
 			name = "software rdma"
 		}
-		for _, api := range bench.APIs() {
+		for _, api := range bench.UsualAPIs() {
 			l.add(fmt.Sprintf("allocations, %s %s", name, api), allocations, noAllocations, one(path, api, bench.Latency, small))
 		}
 	}

@@ -177,7 +177,7 @@ func TestServerRefuses(t *testing.T) {
 		inUse     int64
 		want      string
 	}{
-		"no such interface": {3, 64, 0, "is not 'verbline bench"},
+		"no such interface": {len(APIs()), 64, 0, "is not 'verbline bench"},
 		"empty messages":    {0, 0, 0, "is not 'verbline bench"},
 		"huge messages":     {0, MaxSize + 1, 0, "is not 'verbline bench"},
 		"memory is taken":   {0, 64, memoryBudget, "taken by other clients"},

@@ -13,8 +13,8 @@
 // receive, when the caller would be waiting anyway; the time from one reading to
 // the next is then one whole round trip. A one-way flow reads it once for each
 // batch, and its time runs until the receiver has confirmed the last message.
-// A remote read has no wait to hide the clock in, so reads that take less than
-// two microseconds are timed in batches, and the Sample says how large.
+// A remote read has no wait to hide the clock in, so reads, calls and leases that
+// take less than two microseconds are timed in batches, and the Sample says how large.
 package bench
 
 import (
@@ -31,10 +31,16 @@ const (
 	Stream  API = "stream"  // net.Conn
 	Message API = "message" // Channel, or Group among ranks
 	Remote  API = "remote"  // one-sided access to a Region
+	Call    API = "call"    // package call, with a handler that echoes
+	Loan    API = "loan"    // Channel.Loan and Take, touching only the ends of each message
+	Lease   API = "lease"   // a grant, the peer's read of the range, and the lease's end
 )
 
-// APIs lists every interface.
-func APIs() []API { return []API{Stream, Message, Remote} }
+// APIs lists every interface. A request to Serve names one by its place here.
+func APIs() []API { return append(UsualAPIs(), Call, Loan, Lease) }
+
+// UsualAPIs lists those that are measured unless the user chooses. Every release serves them.
+func UsualAPIs() []API { return []API{Stream, Message, Remote} }
 
 // Test names what is measured.
 type Test string
@@ -62,16 +68,24 @@ func (c Case) String() string {
 }
 
 // Cases lists each test of each interface at each size. With no sizes, latency
-// and rate take 64 bytes and bandwidth 1 MiB.
+// and rate take 64 bytes and bandwidth 1 MiB. A loan's latency also takes
+// MaxSize, and a lease's latency and rate take 4 KiB.
 func Cases(apis []API, sizes []int) []Case {
 	var cases []Case
 	for _, api := range apis {
-		for _, usual := range []Case{{api, Latency, 64, false}, {api, Rate, 64, false}, {api, Bandwidth, 1 << 20, false}} {
-			if len(sizes) == 0 {
-				cases = append(cases, usual)
+		usual := map[Test][]int{Latency: {64}, Rate: {64}, Bandwidth: {1 << 20}}
+		switch api {
+		case Loan:
+			usual[Latency] = []int{64, MaxSize}
+		case Lease:
+			usual[Latency], usual[Rate] = []int{4096}, []int{4096}
+		}
+		for _, test := range []Test{Latency, Rate, Bandwidth} {
+			if len(sizes) > 0 {
+				usual[test] = sizes
 			}
-			for _, size := range sizes {
-				cases = append(cases, Case{API: api, Test: usual.Test, Size: size})
+			for _, size := range usual[test] {
+				cases = append(cases, Case{API: api, Test: test, Size: size})
 			}
 		}
 	}

@@ -61,28 +61,39 @@ func (c *Client) prepare(ctx context.Context, node *verbline.Node, work Case) er
 	if err := greet(c.conn, requestMagic, slices.Index(APIs(), work.API), work.Size); err != nil {
 		return err
 	}
-	var via carrier = streamCarrier{c.conn}
-	if work.API != Stream {
-		ch, err := newChannel(ctx, node, c.conn, work.Size)
-		if err != nil {
-			return err
-		}
-		c.closers = []io.Closer{ch}
-		if work.API == Remote {
-			loop, region, err := remoteLoop(ctx, node, ch, work)
-			if err == nil {
-				c.Loop, c.closers = loop, append(c.closers, region)
-			}
-			return err
-		}
-		via = &channelCarrier{ctx, ch}
+	if work.API == Stream {
+		c.Loop = exchange(streamCarrier{c.conn}, work.Test, work.Size)
+		return nil
 	}
-	if work.Test == Latency {
-		c.Loop = roundTrips(via, work.Size)
-	} else {
-		c.Loop = flow(via, work.Size)
+	ch, err := newChannel(ctx, node, c.conn, work.Size)
+	if err != nil {
+		return err
 	}
-	return nil
+	c.closers = []io.Closer{ch}
+	var region io.Closer
+	switch work.API {
+	case Remote:
+		c.Loop, region, err = remoteLoop(ctx, node, ch, work)
+	case Lease:
+		c.Loop, region, err = leaseLoop(ctx, node, ch, work)
+	case Call:
+		c.Loop, err = callLoop(ctx, ch, work)
+	case Loan:
+		c.Loop = exchange(&loanCarrier{ctx, ch, work.Size}, work.Test, min(work.Size, endsSize))
+	default:
+		c.Loop = exchange(&channelCarrier{ctx, ch}, work.Test, work.Size)
+	}
+	if region != nil {
+		c.closers = append(c.closers, region)
+	}
+	return err
+}
+
+func exchange(via carrier, test Test, size int) Loop {
+	if test == Latency {
+		return roundTrips(via, size)
+	}
+	return flow(via, size)
 }
 
 // Close ends the connection. Loop must not be running.

@@ -45,23 +45,29 @@ func WarmUp(length time.Duration, loops ...Loop) error {
 // Run runs loops side by side for length. The sample's time lasts until all
 // have returned.
 func Run(length time.Duration, loops ...Loop) (Sample, error) {
-	tallies, errs := make([]Tally, len(loops)), make([]error, len(loops))
 	w := &Window{Length: length}
 	w.start = time.Now()
-	var running sync.WaitGroup
-	for i, loop := range loops {
-		running.Go(func() { tallies[i], errs[i] = loop(w) })
-	}
-	running.Wait()
-
-	s := Sample{Elapsed: max(w.Now(), 1)}
-	for _, tally := range tallies {
-		s.Ops += tally.Ops
-		s.Batch = max(s.Batch, tally.Batch)
-	}
+	tally, err := together(loops)(w)
+	s := Sample{Tally: tally, Elapsed: max(w.Now(), 1)}
 	batch := float64(max(s.Batch, 1))
 	s.P50, s.P99 = w.Times.Quantile(0.5)/batch, w.Times.Quantile(0.99)/batch
-	return s, cmp.Or(errs...)
+	return s, err
+}
+
+// together returns a Loop that runs loops side by side.
+func together(loops []Loop) Loop {
+	return func(w *Window) (sum Tally, _ error) {
+		tallies, errs := make([]Tally, len(loops)), make([]error, len(loops))
+		var running sync.WaitGroup
+		for i, loop := range loops {
+			running.Go(func() { tallies[i], errs[i] = loop(w) })
+		}
+		running.Wait()
+		for _, tally := range tallies {
+			sum.Ops, sum.Batch = sum.Ops+tally.Ops, max(sum.Batch, tally.Batch)
+		}
+		return sum, cmp.Or(errs...)
+	}
 }
 
 // measure is one round of one loop.

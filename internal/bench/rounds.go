@@ -46,6 +46,10 @@ type Row struct {
 	Case
 	Ranks  int `json:"ranks,omitempty"`
 	Rounds int `json:"rounds"`
+	// Callers is how many goroutines call at once.
+	Callers int `json:"callers,omitempty"`
+	// EndsOnly says that only the first and last bytes of each message are touched.
+	EndsOnly bool `json:"ends_only,omitempty"`
 
 	RTTP50            float64 `json:"rtt_p50_ns,omitempty"`
 	RTTP99            float64 `json:"rtt_p99_ns,omitempty"`
@@ -171,7 +175,7 @@ func summarise(row Row, c Case, samples []Sample) Row {
 		}
 		return Median(figures)
 	}
-	row.Case, row.Rounds = c, len(samples)
+	row.Case, row.Rounds, row.Callers, row.EndsOnly = c, len(samples), c.callers(), c.API == Loan
 	switch c.Test {
 	case Latency:
 		row.RTTP50 = median(func(s Sample) float64 { return s.P50 })

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/call"
 )
 
 // A request opens each connection. The server answers with one verdict.
@@ -85,6 +86,9 @@ func (s *server) serve(ctx context.Context, conn net.Conn) error {
 	magic := string(req.Magic[:])
 	if (magic == requestMagic || magic == echoMagic) && req.API < uint32(len(APIs())) && req.Size > 0 && req.Size <= MaxSize {
 		cost := 2*int64(req.Size) + clientOverhead
+		if APIs()[req.API] == Loan {
+			cost *= 4 // a pool of four messages, and on rdma a copy of the peer's
+		}
 		defer s.memory.Add(-cost)
 		if verdict = verdictReady; s.memory.Add(cost) > memoryBudget {
 			verdict = verdictBusy
@@ -109,17 +113,24 @@ func (s *server) serve(ctx context.Context, conn net.Conn) error {
 		return err
 	}
 	defer ch.Close()
-	if api == Message {
-		return respond(&channelCarrier{ctx, ch}, size)
+	switch api {
+	case Remote:
+		return offerRegion(ctx, s.node, ch, size)
+	case Lease:
+		return readLeases(ctx, ch, size)
+	case Call:
+		return echoCalls(ch)
+	case Loan:
+		return respond(&loanCarrier{ctx, ch, size}, min(size, endsSize))
 	}
-	return offerRegion(ctx, s.node, ch, size)
+	return respond(&channelCarrier{ctx, ch}, size)
 }
 
 // newChannel insists on direct mode on the fast paths, so that no row shows
 // emulation under their names.
 func newChannel(ctx context.Context, node *verbline.Node, conn net.Conn, size int) (*verbline.Channel, error) {
 	_, fast := conn.(*verbline.Conn)
-	return node.NewChannel(ctx, conn, verbline.ChannelConfig{MaxMessageSize: max(size, 1024), RequireDirect: fast})
+	return node.NewChannel(ctx, conn, verbline.ChannelConfig{MaxMessageSize: max(size+call.HeaderSize, 1024), RequireDirect: fast})
 }
 
 // greet is the client's side of the request.
