@@ -16,12 +16,15 @@ import (
 // A Client makes calls to the Server at the other end of a Channel. Its methods
 // are safe for concurrent use.
 type Client struct {
-	// A Client has no goroutine of its own. One of the waiting callers reads for
-	// all, so a lone caller never waits for another goroutine to be scheduled.
 	ch     *verbline.Channel
 	slots  []slot
 	unused chan *slot
-	reader chan struct{} // holds a token while nobody reads
+
+	// While any call is unanswered, somebody reads. A lone caller does that itself,
+	// so it never waits for another goroutine to be scheduled. For several callers,
+	// a goroutine reads until they all have their answers.
+	unanswered atomic.Int32
+	reading    atomic.Bool
 
 	err atomic.Pointer[error] // why no more answers will come
 }
@@ -57,12 +60,11 @@ func NewClient(ctx context.Context, ch *verbline.Channel) (*Client, error) {
 		_ = ch.Close()
 		return nil, err
 	}
-	c := &Client{ch: ch, slots: make([]slot, h.code), unused: make(chan *slot, h.code), reader: make(chan struct{}, 1)}
+	c := &Client{ch: ch, slots: make([]slot, h.code), unused: make(chan *slot, h.code)}
 	for i := range c.slots {
 		c.slots[i].index, c.slots[i].answered = i, make(chan struct{}, 1)
 		c.unused <- &c.slots[i]
 	}
-	c.reader <- struct{}{}
 	return c, nil
 }
 
@@ -78,6 +80,7 @@ func (c *Client) Call(ctx context.Context, request, buf []byte) ([]byte, error) 
 	if err != nil {
 		return nil, err
 	}
+	c.unanswered.Add(1)
 	s.mu.Lock()
 	s.waiting, s.wanted, s.reply = true, true, buf
 	s.mu.Unlock()
@@ -89,7 +92,7 @@ func (c *Client) Call(ctx context.Context, request, buf []byte) ([]byte, error) 
 		}
 	}
 	if err != nil {
-		s.answer(nil, err)
+		c.answer(s, nil, err)
 		<-s.answered
 	} else if !c.await(ctx, s) {
 		s.mu.Lock()
@@ -120,14 +123,13 @@ func (c *Client) takeSlot(ctx context.Context) (*slot, error) {
 
 // abandon stands in for a caller that has gone, until the server frees the slot.
 func (c *Client) abandon(s *slot) {
-	ctx := context.Background()
-	_ = c.ch.Send(ctx, header{kind: kindCancel, slot: s.index}.put(&s.header)) // await meets a failure again
-	c.await(ctx, s)
+	_ = c.ch.Send(context.Background(), header{kind: kindCancel, slot: s.index}.put(&s.header)) // the reader meets a failure too
+	<-s.answered
 	c.unused <- s
 }
 
 // answer ends the slot's call, and reports false if it has none.
-func (s *slot) answer(reply []byte, err error) bool {
+func (c *Client) answer(s *slot, reply []byte, err error) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.waiting {
@@ -138,33 +140,47 @@ func (s *slot) answer(reply []byte, err error) bool {
 	} else if s.wanted {
 		s.reply = append(s.reply[:0], reply...)
 	}
+	c.unanswered.Add(-1)
 	s.answered <- struct{}{}
 	return true
 }
 
-// await waits for the slot's answer, reading for all callers if nobody else does.
-// It reports false if ctx ends first.
+// await waits for the slot's answer, and reads if nobody else does. It reports
+// false if ctx ends first.
 func (c *Client) await(ctx context.Context, s *slot) bool {
-	select {
-	case <-c.reader:
-	default:
-		select {
-		case <-c.reader:
-		case <-s.answered:
-			return true
-		case <-ctx.Done():
-			return false
+	if c.reading.CompareAndSwap(false, true) {
+		for len(s.answered) == 0 && c.readOne(ctx) {
+		}
+		if c.mustRead() {
+			go c.readForAll()
 		}
 	}
-	for len(s.answered) == 0 && c.readOne(ctx) {
-	}
-	c.reader <- struct{}{}
 	select {
 	case <-s.answered:
 		return true
 	default:
+	}
+	select {
+	case <-s.answered:
+		return true
+	case <-ctx.Done():
 		return false
 	}
+}
+
+func (c *Client) readForAll() {
+	for c.readOne(context.Background()) && c.mustRead() {
+	}
+}
+
+// mustRead reports whether the reader is still needed, and otherwise resigns. A
+// caller raises unanswered before it tries to read, so one of the two sees the other.
+func (c *Client) mustRead() bool {
+	if c.unanswered.Load() > 0 {
+		return true
+	}
+	c.reading.Store(false)
+	return c.unanswered.Load() > 0 && c.reading.CompareAndSwap(false, true)
 }
 
 // readOne hands the next message to its caller. It reports false if ctx has ended.
@@ -197,7 +213,7 @@ func (c *Client) deliver(message []byte) error {
 	case h.kind != kindReply:
 		return protocolError("a message has kind %d", h.kind)
 	}
-	if h.slot >= len(c.slots) || !c.slots[h.slot].answer(body, err) {
+	if h.slot >= len(c.slots) || !c.answer(&c.slots[h.slot], body, err) {
 		return protocolError("it answers call %d, which was not made", h.slot)
 	}
 	return nil
@@ -209,7 +225,7 @@ func (c *Client) fail(cause error) {
 		go c.ch.Close()
 	}
 	for i := range c.slots {
-		c.slots[i].answer(nil, c.failure())
+		c.answer(&c.slots[i], nil, c.failure())
 	}
 }
 

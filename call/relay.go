@@ -11,7 +11,7 @@ const (
 	// A call is slow if it takes several times as long as starting a goroutine.
 	slowCall = 20 * time.Microsecond
 	// quickRun is how many quick calls in a row let the reader run calls itself again.
-	quickRun = 256
+	quickRun = 64
 	// slowRun is how many slow calls end that, unless a quickRun lies between them.
 	slowRun = 2
 )
@@ -41,6 +41,7 @@ type relay struct {
 type turn struct {
 	number uint64 // 0 if the reader has been replaced
 	start  time.Duration
+	slow   bool
 }
 
 func (r *relay) init(startReader func()) { r.startReader, r.epoch = startReader, time.Now() }
@@ -72,15 +73,18 @@ func (r *relay) startTimer() {
 	r.timing = true
 }
 
+// handled notes that the turn's handler has returned. The time to send its answer
+// does not count, since other goroutines would only wait for the same Channel.
+func (r *relay) handled(t *turn) { t.slow = time.Since(r.epoch)-t.start > slowCall }
+
 // end follows begin, and reports whether the goroutine is still the reader.
 func (r *relay) end(t turn) (reader bool) {
-	slow := time.Since(r.epoch)-t.start > slowCall
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if reader = t.number != 0 && t.number == r.current; reader {
 		r.current = 0
 	}
-	if slow {
+	if t.slow {
 		// One slow call may only have lost its CPU for a moment.
 		r.quick, r.slow = 0, r.slow+1
 		r.keeping = r.keeping && r.slow < slowRun

@@ -182,6 +182,7 @@ func (s *session) answer(ctx *callContext, slot int, b *buffers) (reader bool) {
 	h, body := header{kind: kindReply, slot: slot}, []byte(nil)
 	defer func() {
 		panicked := recover()
+		s.relay.handled(&turn)
 		if !returned {
 			s.report(panicked)
 			h, body = encodeError(slot, errPanic, s.room())
