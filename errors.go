@@ -83,6 +83,7 @@ func unsupported(why string) error {
 }
 
 var (
-	errNoUnixFabric  = unsupported(`network "unix" does not leave the host`)
-	errBoundToDevice = unsupported("the socket is bound to an interface, which this path would bypass")
+	errNoUnixFabric   = unsupported(`network "unix" does not leave the host`)
+	errBoundToDevice  = unsupported("the socket is bound to an interface, which this path would bypass")
+	errOtherNamespace = unsupported("the socket belongs to another network namespace, and this path would expose it in this one")
 )

@@ -108,10 +108,14 @@ func (l *listener) listenBeside(plain socket) {
 		at.Unix = l.addr.String()
 	}
 	var barred error
-	if raw, err := plain.SyscallConn(); err == nil && at.Unix == "" {
+	if raw, err := plain.SyscallConn(); err == nil {
 		at.V6Only = at.TCP.Addr() == netip.IPv6Unspecified() && onlyIPv6(raw)
-		if boundToDevice(raw) {
+		at.ReusePort = at.Unix == "" && reusesPort(raw)
+		switch {
+		case at.Unix == "" && boundToDevice(raw):
 			barred = errBoundToDevice
+		case (at.Unix == "" || at.Unix[0] == '@') && inOtherNamespace(raw): // a socket's file is in no network namespace
+			barred = errOtherNamespace
 		}
 	}
 	l.listenFast(at, barred)

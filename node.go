@@ -105,7 +105,7 @@ func open(config Config) (*Node, error) {
 	})
 	readCPUQuota()
 	n.draining, n.drain = context.WithCancel(context.Background())
-	n.shm = shm.New(shm.Config{Users: users, Report: n.events.reporter(PathSHM)})
+	n.shm = shm.New(shm.Config{Users: users, Remotes: &n.remotes, Report: n.events.reporter(PathSHM)})
 	n.events.logTo(config.Logger)
 	return n, nil
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -20,12 +21,63 @@ func boundToDevice(socket syscall.RawConn) (bound bool) {
 }
 
 // onlyIPv6 reports whether a socket is an IPv6 one that takes no IPv4.
-func onlyIPv6(socket syscall.RawConn) (only bool) {
+func onlyIPv6(socket syscall.RawConn) bool { return isSet(socket, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY) }
+
+// reusesPort reports whether a socket shares its port with others by SO_REUSEPORT.
+func reusesPort(socket syscall.RawConn) bool {
+	return isSet(socket, unix.SOL_SOCKET, unix.SO_REUSEPORT)
+}
+
+func isSet(socket syscall.RawConn, level, option int) (set bool) {
 	_ = socket.Control(func(fd uintptr) {
-		value, err := unix.GetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
-		only = err == nil && value != 0
+		value, err := unix.GetsockoptInt(int(fd), level, option)
+		set = err == nil && value != 0
 	})
-	return only
+	return set
+}
+
+// inOtherNamespace reports whether a listening socket belongs to another network
+// namespace than the one in which the fast paths would listen.
+func inOtherNamespace(socket syscall.RawConn) bool {
+	answer := make(chan bool)
+	go func() { // the caller's own thread may have entered the socket's namespace
+		other := false
+		_ = socket.Control(func(fd uintptr) { other = !inThreadNamespace(int(fd)) })
+		answer <- other
+	}()
+	return <-answer
+}
+
+func inThreadNamespace(socket int) bool {
+	cookie, err := unix.GetsockoptUint64(socket, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	if err != nil {
+		return listedInProc(socket)
+	}
+	fresh, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return listedInProc(socket)
+	}
+	defer unix.Close(fresh)
+	own, _ := unix.GetsockoptUint64(fresh, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	return own == cookie
+}
+
+// listedInProc serves kernels before 5.14. It looks for a socket's inode in the lists
+// of this thread's namespace, and reports true if it cannot read any of them.
+func listedInProc(socket int) bool {
+	var stat unix.Stat_t
+	_ = unix.Fstat(socket, &stat)
+	inode, readable := strconv.FormatUint(stat.Ino, 10), false
+	for list, column := range map[string]int{"tcp": 9, "tcp6": 9, "unix": 6} {
+		text, err := os.ReadFile("/proc/thread-self/net/" + list)
+		readable = readable || err == nil
+		for line := range strings.Lines(string(text)) {
+			if fields := strings.Fields(line); len(fields) > column && fields[column] == inode {
+				return true
+			}
+		}
+	}
+	return !readable
 }
 
 // reservePort binds addr without listening, and fills in its port if that is 0.

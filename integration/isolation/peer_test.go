@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -52,6 +53,9 @@ func obey() {
 				answer, err = verbline.PathOf(c).String(), ping(c, 100<<10)
 				_ = c.Close()
 			}
+		case "setuid":
+			uid, _ := strconv.Atoi(first)
+			answer, err = "done", syscall.Setuid(uid)
 		case "sh":
 			var out []byte
 			out, err = exec.Command("sh", "-ec", rest).CombinedOutput()

@@ -54,7 +54,7 @@ func TestExhaustionFailsOnlyTheNewConnection(t *testing.T) {
 			check(t, unix.Prlimit(p.Pid, resource, nil, &before))
 			limit := unix.Rlimit{Cur: lowestFreeFD(p.Pid), Max: before.Max}
 			if resource == unix.RLIMIT_AS {
-				limit.Cur = (status(t, p.Pid, "VmSize") + 2<<10) << 10 // less than one segment more
+				limit.Cur = (status(t, p.Pid, "VmSize") + 2<<10) << 10 // far less than the reserve
 			}
 			check(t, unix.Prlimit(p.Pid, resource, &limit, nil))
 

@@ -150,3 +150,16 @@ func TestWildcardListenerTakesOnlyLocalAddresses(t *testing.T) {
 	p.expect(t, "sh ip addr del 192.0.2.1/24 dev v0", "")
 	p.expect(t, "dial tcp 192.0.2.1:7009", "failed")
 }
+
+func TestServerMayDropRootAfterListen(t *testing.T) {
+	// In a process namespace of its own, the client cannot look the server up in /proc.
+	for _, flags := range []uintptr{0, syscall.CLONE_NEWPID} {
+		address, server, attr := freeAddress(), start(t, syscall.SysProcAttr{}), as(4001)
+		attr.Cloneflags = flags
+		client := start(t, attr)
+		server.expect(t, "listen tcp "+address, "listening")
+		client.expect(t, "dial tcp "+address, "tcp")
+		server.expect(t, "setuid 4001", "done")
+		client.expect(t, "dial tcp "+address, "shm")
+	}
+}

@@ -97,7 +97,8 @@ type Sender interface {
 	PutPrefixed(prefix uint64, p []byte) bool
 }
 
-// A Receiver is the receiving half of a Link. One goroutine at a time calls it.
+// A Receiver is the receiving half of a Link. The caller holds Owner.RecvLock around
+// each call, and may release that lock while it has bytes on loan.
 type Receiver interface {
 	// Peek lends the stream's next bytes, or returns nil if none has arrived.
 	// The bytes of one Commit are never split between Peeks, except by a partial
@@ -122,6 +123,8 @@ type Owner struct {
 	// SendLock is held around the calls of Sender. A link whose own timers
 	// touch the sender's state takes it too, but never waits while it holds it.
 	SendLock *wait.Mutex
+	// RecvLock is the same for the calls of Receiver and for Wait(Recv).
+	RecvLock *wait.Mutex
 	// NotAccepted is called once, from any goroutine, when the link fails with
 	// ErrNotAccepted. That may be in Bind or after Close, but not after Reset. It
 	// does not block.

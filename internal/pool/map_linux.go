@@ -13,7 +13,16 @@ import (
 // Create maps a new memfd of a fixed size, and returns it for passing to other
 // processes. The first allocated bytes have their pages; the rest get theirs
 // from Populate. The caller closes the file, which the segment does not need.
-func Create(name string, size, allocated int) (segment *Segment, file *os.File, err error) {
+func Create(name string, size, allocated int) (*Segment, *os.File, error) {
+	return create(name, size, size, allocated)
+}
+
+// CreateHead is Create, but maps only the head that has its pages. View reaches the rest.
+func CreateHead(name string, size, head int) (*Segment, *os.File, error) {
+	return create(name, size, head, head)
+}
+
+func create(name string, size, head, allocated int) (segment *Segment, file *os.File, err error) {
 	if file, err = sys.NewMemfd(name, size); err != nil {
 		return nil, nil, err
 	}
@@ -25,7 +34,7 @@ func Create(name string, size, allocated int) (segment *Segment, file *os.File, 
 		err = os.NewSyscallError("fallocate", retry(func() error { return unix.Fallocate(fd, 0, int64(at), int64(min(step, allocated-at))) }))
 	}
 	if err == nil {
-		segment, err = mapSegment(fd, size)
+		segment, err = mapHead(fd, size, head)
 	}
 	if err != nil {
 		return nil, nil, errors.Join(err, file.Close())
@@ -33,9 +42,12 @@ func Create(name string, size, allocated int) (segment *Segment, file *os.File, 
 	return segment, file, nil
 }
 
-// Attach maps a file that another process made with Create. It refuses one of
-// another size, and one that its maker could use to make this process fault.
-func Attach(f *os.File, size int) (*Segment, error) {
+// Attach maps a file that another process made with Create. It refuses one
+// of another size, and one that its maker could use to make this process fault.
+func Attach(f *os.File, size int) (*Segment, error) { return AttachHead(f, size, size) }
+
+// AttachHead is Attach, but maps only the first head bytes.
+func AttachHead(f *os.File, size, head int) (*Segment, error) {
 	fd := int(f.Fd())
 	actual, err := sys.SealedSize(fd)
 	if err != nil {
@@ -48,7 +60,7 @@ func Attach(f *os.File, size int) (*Segment, error) {
 	if inMemory, huge := sys.Backing(fd); huge || !inMemory {
 		return nil, errors.New("the peer's segment is not ordinary shared memory")
 	}
-	return mapSegment(fd, size)
+	return mapHead(fd, size, head)
 }
 
 // Private maps size zeroed bytes for this process alone.

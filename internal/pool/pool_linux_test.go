@@ -59,3 +59,26 @@ func TestSharedSegment(t *testing.T) {
 		}
 	}
 }
+
+func TestViewReachesBeyondTheMapping(t *testing.T) {
+	const size, part = 3 * maxStride, 64 << 10
+	segment, file, err := CreateHead("test", size, part)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer segment.Close()
+	offsets := []int{0, part, maxStride, size - part}
+	for i, offset := range offsets {
+		if _, err := file.WriteAt([]byte{byte(i + 1)}, int64(offset+part-1)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	file.Close()
+	for i, offset := range offsets {
+		view, err := segment.View(offset, part)
+		if err != nil || len(view) != part || view[part-1] != byte(i+1) {
+			t.Fatalf("the view at %d has %d bytes, or the wrong ones: %v", offset, len(view), err)
+		}
+		Unmap(view)
+	}
+}

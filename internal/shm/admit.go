@@ -3,10 +3,9 @@
 package shm
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"io"
-	"net/netip"
 	"os"
 	"time"
 
@@ -15,103 +14,51 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // greetingTime is how long a dialer has to send its greeting. Tests lower it.
 var greetingTime = 10 * time.Second
 
-func (l *listener) acceptAll(socket *os.File) {
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return // closed already
+// receive reads what a new socket has to say. It deals a dialer to a worker or
+// admits it here, and adds another listener to the siblings.
+func (l *listener) receive(socket *os.File) {
+	var message [greetingSize]byte
+	var files []*os.File
+	err := sys.WithFD(socket, l.checkDialer)
+	if err == nil {
+		files, err = receiveFull(l.ctx, socket, message[:], time.Now().Add(greetingTime))
 	}
-	spare := spareFD(-1)
-	defer spare.release()
-	for pause := minRetryPause; ; {
-		select {
-		case l.pending <- struct{}{}:
-		case <-l.ctx.Done():
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		err = unavailable(report.Timeout, "a dialer sent no greeting in %v", greetingTime)
+	case err != nil:
+	case string(message[:4]) == magicJoin && len(files) == 0:
+		if err = l.addSibling(socket, message[4] != 0); err == nil {
 			return
 		}
-		var fd int
-		var borrowed bool
-		if raw.Read(func(listening uintptr) bool {
-			fd, borrowed, err = spare.accept(int(listening))
-			return !errors.Is(err, unix.EAGAIN)
-		}) != nil {
-			return
-		}
-		switch {
-		case err != nil:
-			<-l.pending
-			l.report(report.EventRefused, explain(os.NewSyscallError("accept", err)))
-			l.sleep(pause)
-			pause = min(2*pause, maxRetryPause)
-		case borrowed:
-			<-l.pending
-			l.refuseAndClose(fd, os.NewSyscallError("accept", unix.EMFILE))
-		default:
-			pause = minRetryPause
-			l.running.Go(func() {
-				l.admit(fd)
-				<-l.pending
-			})
-		}
-	}
-}
-
-// A spareFD is a descriptor held in reserve, or -1. With it, a process that is
-// out of descriptors can tell its dialers so, and need not leave them waiting.
-type spareFD int
-
-// accept also reports whether the connection took the spare's place.
-func (s *spareFD) accept(listening int) (fd int, borrowed bool, err error) {
-	const flags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
-	s.hold()
-	if fd, _, err = unix.Accept4(listening, flags); !errors.Is(err, unix.EMFILE) || *s < 0 {
-		return fd, false, err
-	}
-	// EMFILE comes even when nobody waits, and then the spare should stay.
-	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(listening), Events: unix.POLLIN}}, 0); n == 0 {
-		return -1, false, unix.EAGAIN
-	}
-	s.release()
-	fd, _, err = unix.Accept4(listening, flags)
-	return fd, true, err
-}
-
-func (s *spareFD) hold() {
-	if *s < 0 {
-		if fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
-			*s = spareFD(fd)
-		}
-	}
-}
-
-func (s *spareFD) release() {
-	if *s >= 0 {
-		_ = unix.Close(int(*s))
-		*s = -1
-	}
-}
-
-func (l *listener) refuseAndClose(fd int, why error) {
-	socket := os.NewFile(uintptr(fd), "shared-memory socket")
-	l.refuse(socket, why)
-	_ = socket.Close()
-}
-
-// admit takes one dialer from its connect to the user's Accept.
-func (l *listener) admit(fd int) {
-	if err := l.checkDialer(fd); err != nil {
-		l.refuseAndClose(fd, err)
+	case string(message[:4]) == magic && len(files) < maxFiles && l.siblings.deal(socket, message[:], files):
+		closeFiles(append(files, socket))
 		return
 	}
-	socket := os.NewFile(uintptr(fd), "shared-memory socket")
+	l.admit(socket, &message, files, err)
+}
+
+// admit takes a dialer from its greeting to the program's Accept, unless it has
+// already failed. It takes over the socket and the files.
+func (l *listener) admit(socket *os.File, message *[greetingSize]byte, files []*os.File, failed error) {
+	if failed != nil {
+		l.refuse(socket, failed)
+		closeFiles(append(files, socket))
+		return
+	}
 	var addrs link.Addrs
-	c, err := l.transport.newConn(socket, l.tenant)
+	c, err := l.transport.newConn(socket, l.tenant, false)
 	if err == nil {
-		addrs, err = l.welcome(c)
+		addrs, err = l.welcome(c, message, files)
+	}
+	if closeFiles(files); err == nil {
+		err = c.sendAnswer(addrs.Remote.Port())
 	}
 	if err != nil {
 		l.refuse(socket, err)
@@ -131,16 +78,21 @@ func (l *listener) refuse(socket *os.File, err error) {
 	}
 	err = explain(err)
 	l.report(report.EventRefused, err)
-	_ = transmit(socket, answer{verdict: verdictFor(err)}.encode(), nil)
+	_ = transmit(socket, answer{verdict: verdictFor(err)}.encode())
 }
 
-// welcome reads a greeting, maps its segment and answers.
-func (l *listener) welcome(c *conn) (addrs link.Addrs, _ error) {
-	hello, file, err := l.awaitGreeting(c.doorbell.socket)
+// welcome checks a greeting, maps its segment and opens the link.
+func (l *listener) welcome(c *conn, message *[greetingSize]byte, files []*os.File) (addrs link.Addrs, _ error) {
+	hello, err := parseGreeting(message)
 	if err != nil {
 		return addrs, err
 	}
-	defer file.Close()
+	if c.extended = hello.extended; c.extended && len(files) > 0 {
+		files = files[1:]
+	}
+	if len(files) == 0 {
+		return addrs, unavailable(report.Incompatible, "a dialer's greeting came without a segment")
+	}
 	c.identity, c.peer = hello.identity, l.address.Unix
 	if l.address.Unix == "" {
 		if addrs, err = l.addresses(c, hello); err != nil {
@@ -148,64 +100,54 @@ func (l *listener) welcome(c *conn) (addrs link.Addrs, _ error) {
 		}
 		c.peer = addrs.Remote.String()
 	}
-	size, _ := plan()
-	segment, err := pool.Attach(file, size)
-	if err != nil {
+	// The dialer has given the head its pages.
+	if err := sys.Spend(sys.Cost{AddressSpace: headSize, Mappings: 1}, func() (err error) {
+		c.segment, err = pool.AttachHead(files[0], segmentSize(c.tiers()), headSize)
+		return err
+	}); err != nil {
 		return addrs, err
 	}
-	if err := c.open(segment, false); err != nil {
-		return addrs, err
-	}
-	return addrs, transmit(c.doorbell.socket, answer{port: addrs.Remote.Port()}.encode(), nil)
+	return addrs, c.open()
 }
 
-func (l *listener) awaitGreeting(socket *os.File) (greeting, *os.File, error) {
-	_ = socket.SetReadDeadline(time.Now().Add(greetingTime))
-	stop := context.AfterFunc(l.ctx, func() { _ = socket.SetReadDeadline(time.Unix(1, 0)) })
-	var message [greetingSize]byte
-	file, err := receiveFull(socket, message[:])
-	var hello greeting
-	switch {
-	case !stop():
-		err = l.ctx.Err()
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		err = unavailable(report.Timeout, "a dialer sent no greeting in %v", greetingTime)
-	case err == nil:
-		if hello, err = parseGreeting(&message); err == nil && file == nil {
-			err = unavailable(report.Incompatible, "a dialer's greeting came without a segment")
-		}
+// sendAnswer accepts the dialer's greeting, unless the dialer has given up.
+func (c *conn) sendAnswer(port uint16) error {
+	if c.extended && !stateWord(c.segment).CompareAndSwap(0, stateAdmitted|uint32(port)<<statePortShift) {
+		return io.EOF
 	}
-	if err != nil {
-		_ = file.Close()
-		return hello, nil, err
+	err := transmit(c.doorbell.socket, answer{port: port, extended: c.extended}.encode())
+	if c.extended && errors.Is(err, unix.EPIPE) && c.recv.headerWord().Load() != 0 {
+		return nil // the dialer went by the state word, and has already written and gone
 	}
-	_ = socket.SetReadDeadline(time.Time{})
-	return hello, file, nil
+	return err
 }
 
 // addresses checks the addresses in a greeting, and gives the dialer a port.
 func (l *listener) addresses(c *conn, hello greeting) (link.Addrs, error) {
-	addrs := link.Addrs{Local: hello.to, Remote: hello.from}
 	if !l.address.serves(hello.to) {
-		return addrs, unavailable(report.NoListener, "a dialer asked for %v", hello.to)
+		return link.Addrs{}, unavailable(report.NoListener, "a dialer asked for %v", hello.to)
 	}
+	zone := cmp.Or(l.address.TCP.Addr().Zone(), zoneOf(hello.to.Addr(), hello.zone), zoneOf(hello.from.Addr(), hello.zone))
+	addrs := link.Addrs{Local: withZone(hello.to, zone), Remote: withZone(hello.from, zone)}
 	if l.address.TCP.Addr().IsUnspecified() {
-		if err := checkClaim(hello.to.Addr()); err != nil {
+		if err := checkClaim(addrs.Local.Addr()); err != nil {
 			return addrs, err
 		}
 	}
-	if hello.from.Addr() != hello.to.Addr() {
-		if err := checkClaim(hello.from.Addr()); err != nil {
+	if addrs.Remote.Addr() != addrs.Local.Addr() {
+		if err := checkClaim(addrs.Remote.Addr()); err != nil {
 			return addrs, err
 		}
 	}
-	if hello.from.Port() == 0 {
-		port, ok := l.ports.take()
-		if !ok {
-			return addrs, unavailable(report.Resources, "a listener has at most %d shared-memory connections", lastPort-firstPort+1)
-		}
-		c.onClose = func() { l.ports.release(port) }
-		addrs.Remote = netip.AddrPortFrom(hello.from.Addr(), port)
+	remotes := l.transport.config.Remotes
+	claimed, ok := remotes.Claim(addrs.Remote)
+	if !ok {
+		return addrs, unavailable(report.Resources, "every port of %v is taken by a connection of this Node", claimed.Addr())
 	}
+	c.onReset = func() { remotes.Release(claimed) }
+	if addrs.Remote.Port() != 0 && claimed != addrs.Remote {
+		return addrs, unavailable(report.InUse, "%w: another connection comes from %v", unix.EADDRINUSE, addrs.Remote)
+	}
+	addrs.Remote = claimed
 	return addrs, nil
 }

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,12 +28,14 @@ type conn struct {
 	_    [wordSpacing]byte
 
 	// down is set, before both directions are woken, once the peer has hung up
-	// or broken the rules; broken says how it broke them.
+	// or broken the rules. broken holds the cause, unless that is a plain hang-up.
 	down     atomic.Bool
 	broken   atomic.Pointer[error]
-	closed   atomic.Bool
+	accepted atomic.Bool // nothing is left to learn about acceptance
 	doorbell doorbell
 
+	dialer    bool
+	extended  bool // both ends have featureExtended
 	identity  uint64
 	peer      string
 	transport *Transport
@@ -39,9 +43,16 @@ type conn struct {
 	tenant    *quota.Group
 	segment   *pool.Segment
 	counted   *quota.Charge
-	initial   claim
-	token     int32  // its number among the hangups
-	onClose   func() // may be nil
+	head      claim
+	token     int32  // its number in the Transport, or 0
+	onReset   func() // may be nil
+
+	// mu keeps Close and Reset apart from the timers, and from the other callers
+	// that touch the segment without a lock of the connection.
+	mu          sync.Mutex
+	closed      bool // by Close or Reset
+	reset       bool
+	notAccepted func()
 }
 
 // A sharedPoller is a *wait.SharedPoller, or a test's stand-in.
@@ -52,49 +63,79 @@ type sharedPoller interface {
 
 // newConn takes socket over and charges the tenant for a connection. From then
 // on, link.Discard undoes whatever has been done.
-func (t *Transport) newConn(socket *os.File, tenant *quota.Group) (*conn, error) {
-	c := &conn{transport: t, tenant: tenant}
+func (t *Transport) newConn(socket *os.File, tenant *quota.Group, dialer bool) (*conn, error) {
+	c := &conn{transport: t, tenant: tenant, dialer: dialer}
 	err := c.doorbell.init(socket)
 	if err == nil {
 		c.counted, err = tenant.Charge(Device, quota.Conn, 1)
 	}
 	if err == nil {
-		_, initial := plan()
-		c.initial, err = t.claim(tenant, initial)
+		c.head, err = t.claim(tenant, headSize)
 	}
 	return c, err
 }
 
-// open starts the link on a segment, which it takes over.
-func (c *conn) open(segment *pool.Segment, dialer bool) error {
-	c.segment = segment
-	lanes, err := carve(segment)
-	if err != nil {
-		return err
+func (c *conn) tiers() int {
+	if c.extended {
+		return extendedTiers
 	}
-	c.send.lane, c.recv.lane = lanes[0], lanes[1]
-	if !dialer {
-		c.send.lane, c.recv.lane = lanes[1], lanes[0]
-	}
-	c.send.ring, c.send.piece = c.send.rings[0], pieceSize(0)
-	c.recv.ring = c.recv.rings[0]
-	// The first answer waits for the listener's goroutines, which need the CPU.
-	c.recv.waiter.Skip(2)
-	c.doorbell.serve(link.Send, c.send.writer, c.sendable)
-	c.doorbell.serve(link.Recv, c.recv.reader, c.receivable)
-	poller, err := c.transport.startPoller()
-	if err != nil {
-		return err
-	}
-	c.poller = poller
-	return c.transport.hangups.add(c)
+	return basicTiers
 }
 
-// Bind implements link.Link.
-func (c *conn) Bind(owner link.Owner) { c.send.lock = owner.SendLock }
+// open starts the link on its segment.
+func (c *conn) open() error {
+	s, r := &c.send, &c.recv
+	s.lane, r.lane = laneOf(c.segment.Bytes(), 1), laneOf(c.segment.Bytes(), 0)
+	if c.dialer {
+		s.lane, r.lane = r.lane, s.lane
+	}
+	s.ring, s.piece, s.growth.rings, r.ring = s.small, pieceSize(0), make([]senderRing, 1), r.small
+	c.accepted.Store(!c.dialer || !c.extended)
+	// The first answer waits for the listener's goroutines, which need the CPU.
+	r.waiter.Skip(2)
+	c.doorbell.serve(link.Send, s.writer, c.sendable)
+	c.doorbell.serve(link.Recv, r.reader, c.receivable)
+	return c.transport.add(c)
+}
+
+// Bind implements link.Link. On the listener's side, it tells the dialer of the acceptance.
+func (c *conn) Bind(owner link.Owner) {
+	c.send.lock, c.recv.lock = owner.SendLock, owner.RecvLock
+	if c.extended && !c.dialer {
+		stateWord(c.segment).Or(stateAccepted)
+		c.doorbell.notify(c.recv.writer)
+	}
+	c.mu.Lock()
+	c.notAccepted = owner.NotAccepted
+	refused := c.broken.Load() == &link.ErrNotAccepted
+	c.mu.Unlock()
+	if refused && owner.NotAccepted != nil {
+		owner.NotAccepted()
+	}
+}
+
+// Accepted implements link.Link.
+func (c *conn) Accepted() bool {
+	if c.accepted.Load() {
+		return true
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.loadAccepted()
+}
+
+// loadAccepted is Accepted for a caller that holds mu.
+func (c *conn) loadAccepted() bool {
+	if !c.reset && stateWord(c.segment).Load()&stateAccepted != 0 {
+		c.accepted.Store(true)
+	}
+	return c.accepted.Load()
+}
 
 // Info implements link.Link.
-func (c *conn) Info() link.Info { return link.Info{Device: Device, Identity: c.identity, Files: c} }
+func (c *conn) Info() link.Info {
+	return link.Info{Device: Device, Identity: c.identity, Files: c, Socket: c.doorbell.lend}
+}
 
 // SendFile implements link.FileCarrier.
 func (c *conn) SendFile(f *os.File) error {
@@ -113,8 +154,21 @@ func (c *conn) ReceiveFile() (*os.File, error) {
 	return nil, errors.New("no file came from the peer: it sent none, or this process is out of descriptors")
 }
 
-// hangUp tells both directions that nothing more will come from the peer.
+// hangUp follows the closing of the peer's socket. A listener that has gone
+// without marking the link as accepted never will.
 func (c *conn) hangUp() {
+	c.mu.Lock()
+	refused := !c.reset && !c.loadAccepted() && c.broken.CompareAndSwap(nil, &link.ErrNotAccepted)
+	tell := c.notAccepted
+	c.mu.Unlock()
+	c.setDown()
+	if refused && tell != nil {
+		tell()
+	}
+}
+
+// setDown tells both directions that nothing more will come from the peer.
+func (c *conn) setDown() {
 	c.down.Store(true)
 	c.doorbell.wake(link.Recv)
 	c.doorbell.wake(link.Send)
@@ -124,7 +178,7 @@ func (c *conn) hangUp() {
 func (c *conn) fail(format string, args ...any) {
 	err := fmt.Errorf("%w: the peer corrupted shared memory: %s", syscall.EPROTO, fmt.Sprintf(format, args...))
 	if c.broken.CompareAndSwap(nil, &err) {
-		c.hangUp()
+		c.setDown()
 		_ = unix.Shutdown(int(c.doorbell.fd), unix.SHUT_RDWR)
 		c.transport.config.Report(report.Event{Kind: report.EventConnFailed, Device: Device, Addr: c.peer, Err: err})
 	}
@@ -140,9 +194,9 @@ func (c *conn) failure() error {
 
 // Close implements link.Link.
 func (c *conn) Close() {
-	c.send.lock.Lock()
-	defer c.send.lock.Unlock()
-	if c.broken.Load() == nil {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed, c.send.closed = true, true; c.broken.Load() == nil {
 		// In this order, a peer that has read the end cannot write unawares.
 		c.recv.reader.Store(flagClosed)
 		_ = c.CloseWrite()
@@ -150,24 +204,24 @@ func (c *conn) Close() {
 }
 
 // Delivery implements link.Link. What was committed is in memory that the peer
-// has mapped, so there is nothing to wait for.
+// can map, so there is nothing to wait for.
 func (c *conn) Delivery() link.Delivery { return link.Delivery{Done: true} }
 
 // Reset implements link.Link.
 func (c *conn) Reset() {
-	if lock := c.send.lock; lock != nil { // keeps the timer that shrinks the rings out
-		lock.Lock()
-		defer lock.Unlock()
+	c.mu.Lock()
+	c.closed, c.reset = true, true
+	c.mu.Unlock()
+	for _, timer := range [...]*time.Timer{c.send.growth.shrinker, c.recv.follower} {
+		if timer != nil {
+			timer.Stop()
+		}
 	}
-	c.closed.Store(true)
-	if timer := c.send.growth.timer; timer != nil {
-		timer.Stop()
-	}
-	c.transport.hangups.remove(c)
+	c.transport.remove(c)
 	c.doorbell.close()
 	c.counted.Release()
-	if c.onClose != nil {
-		c.onClose()
+	if c.onReset != nil {
+		c.onReset()
 	}
 }
 
@@ -176,17 +230,12 @@ func (c *conn) Free() {
 	if c.poller != nil {
 		c.poller.Forget() // or a scan that is under way could read the segment after it is unmapped
 	}
+	pool.Unmap(c.recv.view)
+	for tier := range c.send.growth.rings {
+		c.unmapRing(&c.send.growth.rings[tier])
+	}
 	if c.segment != nil {
 		_ = c.segment.Close()
 	}
-	c.transport.release(&c.initial)
-	for tier := range c.send.growth.claims {
-		c.transport.release(&c.send.growth.claims[tier])
-	}
+	c.transport.release(&c.head)
 }
-
-// Accepted implements link.Link.
-func (c *conn) Accepted() bool { return true }
-
-// SetBuffer implements link.Link.
-func (c *conn) SetBuffer(link.Direction, int) {}

@@ -54,7 +54,7 @@ func (c *conn) Get(p []byte) bool {
 	r := &c.recv
 	start := r.offset + headerSize
 	if len(p) == 0 || len(p) > len(r.ring)-start || r.headerWord().Load() != header(r.position, kindData, len(p)) ||
-		len(r.unread) > 0 || r.ended || c.down.Load() {
+		len(r.unread) > 0 || r.unusual || c.down.Load() {
 		return false
 	}
 	sys.RaceAcquire()

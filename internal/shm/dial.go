@@ -3,6 +3,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -15,6 +16,7 @@ import (
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -23,32 +25,69 @@ const (
 	// as TCP's retries do.
 	maxDialTime  = 2 * time.Minute
 	backlogPause = 5 * time.Millisecond
+	maxTries     = 4
 )
 
-var errNoListener = unavailable(report.NoListener, "%w: no Verbline listener on this host has the address", unix.ECONNREFUSED)
+var (
+	errNoListener = unavailable(report.NoListener, "%w: no Verbline listener on this host has the address", unix.ECONNREFUSED)
+	errHungUp     = unavailable(report.Refused, "%w: the listener hung up without an answer", unix.ECONNREFUSED)
+)
 
-// Dial connects to a listener on this host. from may be unset, or lack its
-// port. A fallbackDelay means that another path can serve, so the listener gets only
-// that long to answer. Errors are *report.Unavailable.
+// A dial is the state of one call of Dial.
+type dial struct {
+	*Transport
+	to       Address
+	addrs    link.Addrs
+	zone     uint32
+	tenant   *quota.Group
+	limit    time.Duration // on the wait for the listener
+	deadline time.Time
+	persist  bool // no other path can serve
+}
+
+// Dial connects to a listener on this host. from may be unset, or lack its port.
+// A fallbackDelay means that another path can serve, so the listener gets only that
+// long to answer, and no time at all while it is known to be silent. Errors are
+// *report.Unavailable.
 func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, tenant *quota.Group, fallbackDelay time.Duration) (link.Link, link.Addrs, error) {
-	socket, err := t.reach(ctx, to, fallbackDelay == 0)
-	if err != nil {
-		return nil, link.Addrs{}, explain(err)
+	d := dial{Transport: t, to: to, tenant: tenant, limit: cmp.Or(fallbackDelay, maxDialTime), persist: fallbackDelay == 0}
+	if zone := cmp.Or(to.TCP.Addr().Zone(), from.Addr().Zone()); zone != "" {
+		zone, d.zone = resolveZone(zone)
+		d.to.TCP, from = withZone(to.TCP, zone), withZone(from, zone)
 	}
-	if fallbackDelay == 0 {
-		fallbackDelay = maxDialTime
+	if !d.persist && t.isSilent(d.to) {
+		return nil, link.Addrs{}, errSilent
 	}
-	addrs := link.Addrs{Local: source(from, to.TCP.Addr()), Remote: to.TCP}
-	c, err := t.newConn(socket, tenant)
+	d.addrs, d.deadline = link.Addrs{Local: source(from, d.to.TCP.Addr()), Remote: d.to.TCP}, time.Now().Add(d.limit)
+	c, err := d.try(ctx)
+	// A listener hangs up when it closes, and another may have taken its place.
+	for tries := 1; errors.Is(err, errHungUp) && tries < maxTries; tries++ {
+		c, err = d.try(ctx)
+	}
 	if err == nil {
-		c.peer = to.String()
-		addrs.Local, err = c.greet(ctx, addrs, fallbackDelay)
+		return c, d.addrs, nil
+	}
+	if errors.Is(err, unix.ETIMEDOUT) {
+		t.noteSilent(d.to)
+	}
+	return nil, link.Addrs{}, explain(err)
+}
+
+func (d *dial) try(ctx context.Context) (*conn, error) {
+	socket, err := d.reach(ctx)
+	if err != nil {
+		return nil, err
+	}
+	c, err := d.newConn(socket, d.tenant, true)
+	if err == nil {
+		c.peer = d.to.String()
+		err = d.greet(ctx, c)
 	}
 	if err != nil {
 		link.Discard(c)
-		return nil, link.Addrs{}, explain(err)
+		return nil, err
 	}
-	return c, addrs, nil
+	return c, nil
 }
 
 // source picks the address from which TCP would dial a local one.
@@ -62,113 +101,64 @@ func source(from netip.AddrPort, to netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(to, from.Port())
 }
 
-// reach returns a socket to a listener that serves to and may be trusted.
-func (t *Transport) reach(ctx context.Context, to Address, persist bool) (*os.File, error) {
-	socket, err := t.reachOnce(to)
-	for tries := maxDialTime / backlogPause; errors.Is(err, unix.EAGAIN) && persist && tries > 0; tries-- {
-		select {
-		case <-ctx.Done():
-			return nil, unavailable(report.Timeout, "the listener's backlog is full: %w", ctx.Err())
-		case <-time.After(backlogPause):
-			socket, err = t.reachOnce(to)
-		}
-	}
-	return socket, err
-}
-
-// reachOnce tries the next name after one that it cannot use, since anyone may have bound it.
-func (t *Transport) reachOnce(to Address) (*os.File, error) {
-	fd, err := newSocket()
+// greet offers the listener a new segment, and opens the link.
+func (d *dial) greet(ctx context.Context, c *conn) error {
+	// A version 1 listener takes only the basic segment, which otherwise never gets a page.
+	basic, err := sys.NewMemfd("verbline", segmentSize(basicTiers))
 	if err != nil {
-		return nil, err
-	}
-	failure := errNoListener
-	for _, candidate := range to.listeners() {
-		connected, err := connect(fd, candidate.name())
-		if connected {
-			if err = t.vet(fd, candidate, to); err == nil {
-				return os.NewFile(uintptr(fd), "shared-memory socket"), nil
-			}
-			_ = unix.Close(fd)
-			var failed error
-			if fd, failed = newSocket(); failed != nil {
-				return nil, failed
-			}
-		}
-		if err != nil {
-			failure = err
-		}
-	}
-	_ = unix.Close(fd)
-	return nil, failure
-}
-
-// connect reports no error for a name that nobody has.
-func connect(fd int, name string) (connected bool, _ error) {
-	if !fitsSocketAddress(name) {
-		return false, nil
-	}
-	switch err := unix.Connect(fd, &unix.SockaddrUnix{Name: name}); {
-	case err == nil, errors.Is(err, unix.ECONNREFUSED), errors.Is(err, unix.ENOENT):
-		return err == nil, nil
-	case errors.Is(err, unix.EAGAIN):
-		return false, unavailable(report.Refused, "the listener's backlog is full: %w", err)
-	case errors.Is(err, unix.EACCES):
-		return false, unavailable(report.NoPermission, "connect %s: %w", name, err)
-	default:
-		return false, os.NewSyscallError("connect", err)
-	}
-}
-
-// vet checks the listener that was found for an address. Looking at interfaces
-// is slow, so that waits until there is one.
-func (t *Transport) vet(fd int, found, to Address) error {
-	err := t.checkListener(fd, to)
-	switch {
-	case err != nil || to.Unix != "":
 		return err
-	case found == to:
-		return checkClaim(to.TCP.Addr()) // the address may have moved to another host
 	}
-	return checkLocal(to.TCP.Addr())
-}
-
-// greet offers the listener a new segment, and returns this end's address.
-func (c *conn) greet(ctx context.Context, addrs link.Addrs, fallbackDelay time.Duration) (netip.AddrPort, error) {
-	size, initial := plan()
-	segment, file, err := pool.Create("verbline", size, initial)
-	if err != nil {
-		return addrs.Local, err
+	defer basic.Close()
+	var extended *os.File
+	if err := sys.Spend(sys.MappingCost(headSize), func() (err error) {
+		c.segment, extended, err = pool.CreateHead("verbline", segmentSize(extendedTiers), headSize)
+		return err
+	}); err != nil {
+		return err
 	}
 	c.identity = rand.Uint64()
-	// The listener maps the segment while this end gets ready.
-	sent := transmit(c.doorbell.socket, greeting{c.identity, addrs.Local, addrs.Remote}.encode(), file)
-	_ = file.Close()
-	if err := c.open(segment, true); err != nil {
-		return addrs.Local, err
+	err = transmit(c.doorbell.socket, greeting{c.identity, d.addrs.Local, d.addrs.Remote, true, d.zone}.encode(), basic, extended)
+	_ = extended.Close()
+	if err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) { // after those, a refusal may be waiting
+		return err
 	}
-	if sent != nil && !errors.Is(sent, unix.EPIPE) { // after EPIPE, a refusal may be waiting
-		return addrs.Local, sent
+	reply, err := d.awaitAnswer(ctx, c)
+	if err != nil {
+		return err
 	}
-	port, err := c.awaitAnswer(ctx, fallbackDelay)
-	return netip.AddrPortFrom(addrs.Local.Addr(), port), err
+	d.addrs.Local = netip.AddrPortFrom(d.addrs.Local.Addr(), reply.port)
+	if c.extended = reply.extended; !c.extended {
+		_ = c.segment.Close()
+		_ = unix.Fallocate(int(basic.Fd()), 0, 0, headSize) // or else the pages come with their first use
+		if c.segment, err = pool.AttachHead(basic, segmentSize(basicTiers), headSize); err != nil {
+			return err
+		}
+	}
+	return c.open()
 }
 
-func (c *conn) awaitAnswer(ctx context.Context, fallbackDelay time.Duration) (uint16, error) {
-	socket := c.doorbell.socket
-	_ = socket.SetReadDeadline(time.Now().Add(fallbackDelay))
-	stop := context.AfterFunc(ctx, func() { _ = socket.SetReadDeadline(time.Unix(1, 0)) })
+func (d *dial) awaitAnswer(ctx context.Context, c *conn) (answer, error) {
 	var message [answerSize]byte
-	file, err := receiveFull(socket, message[:])
-	_ = file.Close()
-	switch {
-	case !stop():
-		return 0, unavailable(report.Timeout, "waiting for the listener: %w", ctx.Err())
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return 0, unavailable(report.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, fallbackDelay)
-	case err != nil:
-		return 0, unavailable(report.Refused, "%w: the listener hung up without an answer", unix.ECONNREFUSED)
+	files, err := receiveFull(ctx, c.doorbell.socket, message[:], d.deadline)
+	if closeFiles(files); err == nil {
+		return parseAnswer(&message)
 	}
-	_ = socket.SetReadDeadline(time.Time{})
-	return parseAnswer(&message)
+	// If the listener has just admitted the link, its program will see it. Taking
+	// another path then would give the server two connections for one dial.
+	state := stateWord(c.segment)
+	if !state.CompareAndSwap(0, stateAbandoned) && errors.Is(err, os.ErrDeadlineExceeded) {
+		return answer{port: uint16(state.Load() >> statePortShift), extended: true}, nil
+	}
+	return answer{}, d.explainWait(ctx, err)
+}
+
+// explainWait describes a failure to read from the listener.
+func (d *dial) explainWait(ctx context.Context, err error) error {
+	switch {
+	case ctx.Err() != nil:
+		return unavailable(report.Timeout, "waiting for the listener: %w", ctx.Err())
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return unavailable(report.Timeout, "%w: the listener gave no answer in %v: it is stopped, or not accepting", unix.ETIMEDOUT, d.limit)
+	}
+	return errHungUp
 }

@@ -143,8 +143,8 @@ func (b *doorbell) wake(d link.Direction) {
 	}
 }
 
-// notify wakes the peer if it has armed flags. A
-// failure needs no handling: the peer has gone, or has broken the rules.
+// notify wakes the peer if it has armed flags. A failure needs no handling:
+// the peer has gone, or has broken the rules.
 func (b *doorbell) notify(flags *atomic.Uint32) {
 	if flags.And(^flagParked)&flagParked != 0 {
 		var notification byte
@@ -160,18 +160,28 @@ func (b *doorbell) drain(fd int) {
 	var notifications [4 * drainEvery]byte
 	for range 2 { // a file ends a read early
 		_, fds, _ := sys.TryReceive(fd, notifications[:], 1)
-		if keepFile(&b.file, fds); len(fds) == 0 {
+		if len(fds) == 0 {
 			return
 		}
+		_ = b.file.Close() // a nil file only returns an error
+		b.file = os.NewFile(uintptr(fds[0]), "passed by the peer")
 	}
+}
+
+// lend runs use on the socket, once that has been emptied.
+func (b *doorbell) lend(use func(fd uintptr)) error {
+	// The drain, or use, may swallow a notification that a sleeper waits for.
+	defer b.wake(link.Recv)
+	defer b.wake(link.Send)
+	return b.raw.Control(func(fd uintptr) {
+		b.drain(int(fd))
+		use(fd)
+	})
 }
 
 // takeFile returns the file that the peer has passed, if any.
 func (b *doorbell) takeFile() *os.File {
-	_ = b.raw.Control(func(fd uintptr) { b.drain(int(fd)) })
-	// The drain may have swallowed a notification that a sleeper waits for.
-	b.wake(link.Recv)
-	b.wake(link.Send)
+	_ = b.lend(func(uintptr) {})
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	file := b.file

@@ -34,8 +34,8 @@ type floodGauge struct {
 	since    time.Time
 }
 
-// dropBack reports whether the reader has let a flood run on, and found more.
-func (c *conn) dropBack() bool {
+// letWriterLead pauses the reader during a flood, and reports whether it then found a record.
+func (c *conn) letWriterLead() bool {
 	r, g, kind := &c.recv, &c.recv.gauge, &smallFlood
 	if r.size > floodRecord {
 		kind = &bulkFlood

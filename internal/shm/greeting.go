@@ -20,10 +20,31 @@ const (
 	answerSize   = 16
 )
 
-// A greeting is the dialer's message, which carries the segment.
+// featureExtended brings the extended segment, with its further rings and its
+// state word, and open records.
+const featureExtended = 1
+
+// The messages between the listeners on one address have the size of a greeting.
+const (
+	magicJoin     = "VLSJ"
+	magicHandOver = "VLSH"
+)
+
+func siblingMessage(magic string, worker bool) []byte {
+	b := make([]byte, greetingSize)
+	if copy(b, magic); worker {
+		b[len(magic)] = 1
+	}
+	return b
+}
+
+// A greeting is the dialer's message. It carries a basic segment, and then an
+// extended one if it offers that.
 type greeting struct {
 	identity uint64
 	from, to netip.AddrPort // unset beside a Unix socket; from may lack its port
+	extended bool
+	zone     uint32 // the interface of a link-local address, or 0
 }
 
 // A verdict is the listener's decision.
@@ -37,27 +58,32 @@ const (
 	refusedResources
 	refusedProtocol
 	refusedAddress
+	refusedPort
 )
 
 // An answer is the listener's message.
 type answer struct {
-	verdict verdict
-	port    uint16 // the dialer's
+	verdict  verdict
+	port     uint16 // the dialer's
+	extended bool
 }
 
-func preamble(size int) []byte {
+func preamble(size int, extended bool) []byte {
 	b := append(make([]byte, 0, size), magic...)
 	b = binary.LittleEndian.AppendUint16(b, version)
-	return binary.LittleEndian.AppendUint16(b, 0)
+	if extended {
+		return append(b, featureExtended, 0)
+	}
+	return append(b, 0, 0)
 }
 
 func (g greeting) encode() []byte {
-	b := binary.LittleEndian.AppendUint64(preamble(greetingSize), g.identity)
+	b := binary.LittleEndian.AppendUint64(preamble(greetingSize, g.extended), g.identity)
 	for _, end := range []netip.AddrPort{g.from, g.to} {
 		ip := end.Addr().As16()
 		b = binary.LittleEndian.AppendUint16(append(b, ip[:]...), end.Port())
 	}
-	return b[:greetingSize]
+	return binary.LittleEndian.AppendUint32(b, g.zone)[:greetingSize]
 }
 
 func parseGreeting(b *[greetingSize]byte) (greeting, error) {
@@ -67,23 +93,27 @@ func parseGreeting(b *[greetingSize]byte) (greeting, error) {
 	end := func(b []byte) netip.AddrPort {
 		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b)).Unmap(), binary.LittleEndian.Uint16(b[16:]))
 	}
-	return greeting{identity: binary.LittleEndian.Uint64(b[8:]), from: end(b[16:]), to: end(b[34:])}, nil
+	g := greeting{identity: binary.LittleEndian.Uint64(b[8:]), from: end(b[16:]), to: end(b[34:])}
+	if g.extended = b[6]&featureExtended != 0; g.extended {
+		g.zone = binary.LittleEndian.Uint32(b[52:])
+	}
+	return g, nil
 }
 
 func (a answer) encode() []byte {
-	b := binary.LittleEndian.AppendUint16(preamble(answerSize), uint16(a.verdict))
+	b := binary.LittleEndian.AppendUint16(preamble(answerSize, a.extended), uint16(a.verdict))
 	return binary.LittleEndian.AppendUint16(b, a.port)[:answerSize]
 }
 
-// parseAnswer returns the dialer's port, or why the listener refused.
-func parseAnswer(b *[answerSize]byte) (uint16, error) {
-	if string(b[:4]) != magic || binary.LittleEndian.Uint16(b[4:]) != version || binary.LittleEndian.Uint16(b[6:]) != 0 {
-		return 0, unavailable(report.Incompatible, "the listener speaks another protocol")
+// parseAnswer returns an answer that accepts, or why the listener refused.
+func parseAnswer(b *[answerSize]byte) (answer, error) {
+	if string(b[:4]) != magic || binary.LittleEndian.Uint16(b[4:]) != version || binary.LittleEndian.Uint16(b[6:])&^featureExtended != 0 {
+		return answer{}, unavailable(report.Incompatible, "the listener speaks another protocol")
 	}
 	reason, why := report.Refused, "its log has the cause"
 	switch verdict(binary.LittleEndian.Uint16(b[8:])) {
 	case accepted:
-		return binary.LittleEndian.Uint16(b[10:]), nil
+		return answer{port: binary.LittleEndian.Uint16(b[10:]), extended: b[6]&featureExtended != 0}, nil
 	case refusedUser:
 		reason, why = report.OtherUser, "it does not share memory with this user; list each end's user in the other's VERBLINE_SHM_USERS"
 	case refusedQuota:
@@ -94,8 +124,10 @@ func parseAnswer(b *[answerSize]byte) (uint16, error) {
 		reason, why = report.Incompatible, "it does not speak this version"
 	case refusedAddress:
 		reason, why = report.NoListener, "it does not serve this address"
+	case refusedPort:
+		why = "another of its connections comes from this local address and port"
 	}
-	return 0, unavailable(reason, "%w by the listener: %s", syscall.ECONNREFUSED, why)
+	return answer{}, unavailable(reason, "%w by the listener: %s", syscall.ECONNREFUSED, why)
 }
 
 func verdictFor(err error) verdict {
@@ -106,6 +138,8 @@ func verdictFor(err error) verdict {
 		return refusedQuota
 	case report.Resources:
 		return refusedResources
+	case report.InUse:
+		return refusedPort
 	case report.Incompatible:
 		return refusedProtocol
 	case report.NotLocal, report.NoListener:

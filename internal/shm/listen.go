@@ -16,6 +16,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
+	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -25,7 +26,7 @@ var maxPending = 1024
 
 const (
 	minRetryPause = 10 * time.Millisecond
-	maxRetryPause = time.Second
+	maxRetryPause = 100 * time.Millisecond
 )
 
 // A listener takes links on the name that belongs to one address.
@@ -35,7 +36,12 @@ type listener struct {
 	tenant    *quota.Group
 	beside    fileID // the socket file that it stands beside, if any
 	own       fileID
-	ports     ports
+	siblings  siblings
+
+	// These belong to run.
+	listenedAs int // the user at the last call of listen
+	refusedAs  int // the user, and the time, at which a holder last refused this listener
+	refusedAt  time.Time
 
 	accepted chan link.Accepted
 	pending  chan struct{} // a semaphore
@@ -47,7 +53,8 @@ type listener struct {
 	down error
 }
 
-// Listen starts a listener. If its name is taken, it keeps trying for it.
+// Listen starts a listener. If its name is taken, it joins the listener that has
+// the name, or else keeps trying for it.
 func (t *Transport) Listen(address Address, tenant *quota.Group) link.Listener {
 	l := &listener{
 		transport: t, address: address, tenant: tenant,
@@ -58,12 +65,10 @@ func (t *Transport) Listen(address Address, tenant *quota.Group) link.Listener {
 	if address.isFile() && unix.Stat(address.Unix, &file) == nil {
 		l.beside = idOf(&file)
 	}
-	socket, err := l.bind()
-	if err != nil {
-		l.down = explain(err)
-	}
+	socket, holder, err := l.start()
+	l.down = err
 	if report.ReasonOf(l.down) != report.Unsupported {
-		l.running.Go(func() { l.run(socket) })
+		l.running.Go(func() { l.run(socket, holder) })
 	}
 	return l
 }
@@ -114,7 +119,7 @@ func (l *listener) bind() (*os.File, error) {
 		err = l.openToAll(name)
 	}
 	if err == nil {
-		err = os.NewSyscallError("listen", unix.Listen(fd, math.MaxUint16))
+		err = l.listen(fd)
 	}
 	if err != nil {
 		_ = unix.Close(fd)
@@ -143,33 +148,70 @@ func (l *listener) openToAll(name string) error {
 	return nil
 }
 
-func (l *listener) run(socket *os.File) {
+// listen also sets the credentials that dialers see.
+func (l *listener) listen(fd int) error {
+	l.listenedAs = os.Geteuid()
+	return os.NewSyscallError("listen", unix.Listen(fd, math.MaxUint16))
+}
+
+// start returns the listening socket, or else perhaps a socket to the listener
+// that holds the name. The error is nil if dialers can reach this listener.
+func (l *listener) start() (socket, holder *os.File, err error) {
+	if socket, err = l.bind(); err == nil {
+		return socket, nil, nil
+	}
+	if report.ReasonOf(err) == report.InUse {
+		if holder = l.join(); holder != nil && l.address.ReusePort {
+			return nil, holder, nil
+		}
+	}
+	return nil, holder, explain(err)
+}
+
+func (l *listener) run(socket, holder *os.File) {
 	for pause := minRetryPause; socket == nil; pause = min(2*pause, maxRetryPause) {
-		if !l.sleep(pause) {
-			return
-		}
 		var err error
-		if socket, err = l.bind(); err == nil {
-			l.setDown(nil)
-			l.report(report.EventListenerUp, nil)
+		if holder != nil {
+			socket, pause = l.follow(holder), minRetryPause
+		} else {
+			l.sleep(pause)
 		}
+		switch {
+		case socket != nil:
+			_ = sys.WithFD(socket, l.listen)
+		case l.ctx.Err() != nil:
+			return
+		default:
+			socket, holder, err = l.start()
+		}
+		l.announce(err)
 	}
 	l.running.Go(func() {
 		<-l.ctx.Done()
 		var file unix.Stat_t
-		if l.address.isFile() && unix.Lstat(socket.Name(), &file) == nil && idOf(&file) == l.own {
-			_ = unix.Unlink(socket.Name())
+		if name := l.address.name(); l.address.isFile() && unix.Lstat(name, &file) == nil && idOf(&file) == l.own {
+			_ = unix.Unlink(name)
 		}
+		l.siblings.handOver(socket)
 		_ = socket.Close()
 	})
 	l.acceptAll(socket)
 }
 
-func (l *listener) sleep(pause time.Duration) bool {
+// announce records why dialers cannot reach the listener, or nil, and reports a change.
+func (l *listener) announce(down error) {
+	wasLive := l.Live() == nil
+	switch l.setDown(down); {
+	case down == nil && !wasLive:
+		l.report(report.EventListenerUp, nil)
+	case down != nil && wasLive:
+		l.report(report.EventListenerDown, down)
+	}
+}
+
+func (l *listener) sleep(pause time.Duration) {
 	select {
 	case <-l.ctx.Done():
-		return false
 	case <-time.After(pause):
-		return true
 	}
 }

@@ -66,11 +66,11 @@ func interfacesWith(addr netip.Addr) (indexes []uint32, _ error) {
 }
 
 func inZone(zone string, index uint32) bool {
-	if zone == "" || zone == strconv.Itoa(int(index)) {
+	if zone == "" {
 		return true
 	}
-	named, err := net.InterfaceByName(zone)
-	return err == nil && named.Index == int(index)
+	_, named := resolveZone(zone)
+	return named == index
 }
 
 // upAndReal asks about one interface: a host of containers has too many to list.
@@ -129,4 +129,39 @@ func checkClaim(addr netip.Addr) error {
 		err = &report.Unavailable{Reason: report.NotLocal, Err: errors.New(addr.String() + " is not an address of this host")}
 	}
 	return err
+}
+
+// resolveZone returns the name and the index of the interface that a zone gives by either.
+func resolveZone(zone string) (name string, index uint32) {
+	found, err := net.InterfaceByName(zone)
+	if number, notNumber := strconv.Atoi(zone); err != nil && notNumber == nil {
+		found, err = net.InterfaceByIndex(number)
+	}
+	if err != nil {
+		return zone, 0
+	}
+	return found.Name, uint32(found.Index)
+}
+
+// withZone gives a link-local address the zone, and any other none, as TCP shows them.
+func withZone(at netip.AddrPort, zone string) netip.AddrPort {
+	if !at.Addr().IsLinkLocalUnicast() {
+		zone = ""
+	}
+	return netip.AddrPortFrom(at.Addr().WithZone(zone), at.Port())
+}
+
+// zoneOf returns the zone of a link-local IPv6 address of this host, or "". A version
+// 1 dialer gives no index, and gets the first interface that has the address.
+func zoneOf(addr netip.Addr, index uint32) string {
+	if !addr.Is6() || !addr.IsLinkLocalUnicast() {
+		return ""
+	}
+	if index == 0 {
+		if owners, _ := interfacesWith(addr); len(owners) > 0 {
+			index = owners[0]
+		}
+	}
+	name, _ := resolveZone(strconv.Itoa(int(index)))
+	return name
 }

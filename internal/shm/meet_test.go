@@ -6,11 +6,13 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -23,18 +25,18 @@ import (
 
 // These bytes and numbers are wire version 1. Later releases must still talk to it.
 func TestWireVersion1(t *testing.T) {
-	hello := greeting{0x0102030405060708, netip.MustParseAddrPort("127.0.0.1:0"), netip.MustParseAddrPort("[2001:db8::7]:9000")}
+	hello := greeting{identity: 0x0102030405060708, from: netip.MustParseAddrPort("127.0.0.1:0"), to: netip.MustParseAddrPort("[2001:db8::7]:9000")}
 	const golden = "564c534d01000000" + "0807060504030201" + "00000000000000000000ffff7f000001" + "0000" +
 		"20010db8000000000000000000000007" + "2823" + "000000000000000000000000"
 	if got := hex.EncodeToString(hello.encode()); got != golden {
 		t.Errorf("greeting %s", got)
 	}
 	later := [greetingSize]byte(hello.encode())
-	later[4], later[6], later[60] = 2, 0xff, 0xff
+	later[4], later[6], later[60] = 2, 0xfe, 0xff
 	if got, err := parseGreeting(&later); got != hello || err != nil {
 		t.Errorf("a later version's greeting reads as %v, %v", got, err)
 	}
-	if got := hex.EncodeToString(answer{refusedQuota, 1025}.encode()); got != "564c534d010000000300010400000000" {
+	if got := hex.EncodeToString(answer{verdict: refusedQuota, port: 1025}.encode()); got != "564c534d010000000300010400000000" {
 		t.Errorf("answer %s", got)
 	}
 	for got, want := range map[uint64]uint64{
@@ -48,18 +50,17 @@ func TestWireVersion1(t *testing.T) {
 		}
 	}
 	a, _ := newRig(t).pair(t)
-	base := pool.Addr(a.inner.segment.Bytes())
-	var offsets [2][tiers]uint64
+	var offsets [2][basicTiers]int
 	for i, lane := range []lane{a.inner.send.lane, a.inner.recv.lane} {
-		for tier, ring := range lane.rings {
-			offsets[i][tier] = pool.Addr(ring) - base
+		for tier := range basicTiers {
+			offsets[i][tier] = ringOffset(tier, i)
 		}
 		mem := a.inner.segment.Bytes()
 		if lane.consumed != pool.Word64(mem, 384*i) || lane.reader != pool.Word32(mem, 384*i+128) || lane.writer != pool.Word32(mem, 384*i+256) {
 			t.Errorf("the words of lane %d have moved", i)
 		}
 	}
-	if size, _ := plan(); size != 0x250000 || offsets != [2][tiers]uint64{{0x1000, 0x10000, 0x50000}, {0x5000, 0x30000, 0x150000}} {
+	if size := segmentSize(basicTiers); size != 0x250000 || offsets != [2][basicTiers]int{{0x1000, 0x10000, 0x50000}, {0x5000, 0x30000, 0x150000}} {
 		t.Errorf("segment of %#x bytes with rings at %#x", size, offsets)
 	}
 	for address, want := range map[Address]string{
@@ -72,6 +73,19 @@ func TestWireVersion1(t *testing.T) {
 		if got := address.name(); got != want {
 			t.Errorf("name %q, want %q", got, want)
 		}
+	}
+}
+
+func TestWireOfTheExtendedFeature(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	mem := a.inner.segment.Bytes()
+	hello := hex.EncodeToString(greeting{extended: true, zone: 7}.encode())
+	got := fmt.Sprintf("%s %s %x %x %x %x %x %x %x %x", hello[:16], hello[104:112], answer{port: 1025, extended: true}.encode(),
+		siblingMessage(magicJoin, true)[:6], siblingMessage(magicHandOver, false)[:6], header(0, kindOpen, 1), header(0, kindLast, 1),
+		segmentSize(extendedTiers), ringOffset(3, 1), pool.Word32(mem, 768).Load()&0xffff)
+	const want = "564c534d01000100 07000000 564c534d010001000000010400000000 564c534a0100 564c53480000 8000000040000001 8000000050000001 2c50000 350000 6"
+	if got != want || a.inner.recv.readBuffer != pool.Word32(mem, 392) {
+		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }
 
@@ -95,7 +109,7 @@ func FuzzGreeting(f *testing.F) {
 
 func (r *rig) connect(t *testing.T) *os.File {
 	t.Helper()
-	socket, err := r.reach(t.Context(), r.address, true)
+	socket, err := r.reachOnce(r.address)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -122,7 +136,7 @@ func memfd(t *testing.T, size, seals int) *os.File {
 
 func TestBadGreetingsAreRefused(t *testing.T) {
 	r := newRig(t)
-	size, _ := plan()
+	size := segmentSize(basicTiers)
 	const sealed = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 	good := greeting{from: netip.MustParseAddrPort("127.0.0.1:0"), to: r.address.TCP}
 	for name, test := range map[string]struct {
@@ -131,6 +145,7 @@ func TestBadGreetingsAreRefused(t *testing.T) {
 	}{
 		"another protocol": {make([]byte, greetingSize), memfd(t, size, sealed)},
 		"no segment":       {good.encode(), nil},
+		"no extended one":  {greeting{from: good.from, to: good.to, extended: true}.encode(), memfd(t, size, sealed)},
 		"unsealed":         {good.encode(), memfd(t, size, 0)},
 		"too small":        {good.encode(), memfd(t, size-4096, sealed)},
 		"read-only":        {good.encode(), memfd(t, size, sealed|unix.F_SEAL_WRITE)},
@@ -140,7 +155,7 @@ func TestBadGreetingsAreRefused(t *testing.T) {
 	} {
 		socket := r.connect(t)
 		var reply [answerSize]byte
-		if err := transmit(socket, test.message, test.file); err != nil {
+		if err := transmit(socket, test.message, slices.DeleteFunc([]*os.File{test.file}, func(f *os.File) bool { return f == nil })...); err != nil {
 			t.Fatal(err)
 		}
 		if _, err := io.ReadFull(socket, reply[:]); err != nil {
@@ -269,21 +284,6 @@ func TestCheckUser(t *testing.T) {
 	}
 	if err := transport.checkUser(self + 2); report.ReasonOf(err) != report.OtherUser {
 		t.Errorf("a stranger: %v", err)
-	}
-}
-
-func TestPortsDiffer(t *testing.T) {
-	var p ports
-	seen := map[uint16]bool{}
-	for port, ok := p.take(); ok; port, ok = p.take() {
-		if seen[port] || port < firstPort || port >= ephemeralPort && len(seen) < ephemeralPort-firstPort {
-			t.Fatalf("port %d after %d others", port, len(seen))
-		}
-		seen[port] = true
-	}
-	p.release(2000)
-	if port, ok := p.take(); len(seen) != lastPort-firstPort+1 || port != 2000 || !ok {
-		t.Errorf("%d ports, and then %d", len(seen), port)
 	}
 }
 

@@ -8,31 +8,43 @@ import (
 	"github.com/verbline/verbline/internal/pool"
 )
 
-// ringSizes are the rings of one direction. The first always has its pages;
-// the others get theirs while the writer needs them.
-var ringSizes = [tiers]int{16 << 10, 128 << 10, 1 << 20}
-
+// Each direction has one small ring, one medium ring and some large ones. A ring's
+// number is its tier. The small rings lie in the segment's head, which is always
+// mapped and has its pages. The others are mapped only while they are in use.
 const (
-	tiers = 3
+	smallRing  = 16 << 10
+	mediumRing = 128 << 10
+	largeRing  = 1 << 20
+
+	firstLargeTier = 2
+	basicTiers     = 3  // in a basic segment
+	extendedTiers  = 24 // in an extended one, which can hold maxBuffer
 
 	controlSize = 4096
+	headSize    = controlSize + 2*smallRing
 	// wordSpacing keeps words with different writers two cache lines apart,
 	// since CPUs fetch lines in pairs.
 	wordSpacing = 128
-	// growthAlign is the largest page size, so that a grown ring's pages are its own.
-	growthAlign = 64 << 10
+	// mediumOffset is the largest page size, so that a grown ring's pages are its own.
+	mediumOffset = 64 << 10
 )
 
-// plan returns the size of a connection's segment, and how much of its start
-// has pages from the outset.
-func plan() (size, initial int) {
-	initial = controlSize + 2*ringSizes[0]
-	size = (initial + growthAlign - 1) / growthAlign * growthAlign
-	for _, ring := range ringSizes[1:] {
-		size += 2 * ring
-	}
-	return size, initial
+func ringSize(tier int) int {
+	return [...]int{smallRing, mediumRing, largeRing}[min(tier, firstLargeTier)]
 }
+
+// ringOffset returns where a ring lies in the segment. The dialer writes lane 0.
+func ringOffset(tier, lane int) int {
+	switch tier {
+	case 0:
+		return controlSize + lane*smallRing
+	case 1:
+		return mediumOffset + lane*mediumRing
+	}
+	return mediumOffset + 2*mediumRing + (2*(tier-firstLargeTier)+lane)*largeRing
+}
+
+func segmentSize(tiers int) int { return ringOffset(tiers, 0) }
 
 // Bits of lane.reader and lane.writer.
 const (
@@ -40,36 +52,35 @@ const (
 	flagClosed
 )
 
-// A lane is one direction's part of the segment.
+// A lane is one direction's part of the segment's head.
 type lane struct {
-	consumed *atomic.Uint64 // stream position up to which the writer may reuse room
-	reader   *atomic.Uint32
-	writer   *atomic.Uint32
-	rings    [tiers][]byte
+	consumed   *atomic.Uint64 // stream position up to which the writer may reuse room
+	readBuffer *atomic.Uint32 // the size that the reader's program has set, or 0
+	reader     *atomic.Uint32
+	writer     *atomic.Uint32
+	small      []byte
+	index      int
 }
 
-// carve lays a segment out: the dialer writes the first lane.
-func carve(segment *pool.Segment) (lanes [2]lane, err error) {
-	control, err := segment.Alloc(controlSize, controlSize)
-	if err != nil {
-		return lanes, err
+func laneOf(head []byte, index int) lane {
+	words := head[index*3*wordSpacing:]
+	return lane{
+		consumed: pool.Word64(words, 0), readBuffer: pool.Word32(words, 8),
+		reader: pool.Word32(words, wordSpacing), writer: pool.Word32(words, 2*wordSpacing),
+		small: head[ringOffset(0, index):][:smallRing:smallRing], index: index,
 	}
-	for tier, size := range ringSizes {
-		align := growthAlign
-		if tier == 0 {
-			align = controlSize
-		}
-		for i := range lanes {
-			if lanes[i].rings[tier], err = segment.Alloc(size, align); err != nil {
-				return lanes, err
-			}
-		}
-	}
-	for i := range lanes {
-		words := control[i*3*wordSpacing:]
-		lanes[i].consumed = pool.Word64(words, 0)
-		lanes[i].reader = pool.Word32(words, wordSpacing)
-		lanes[i].writer = pool.Word32(words, 2*wordSpacing)
-	}
-	return lanes, nil
+}
+
+// The state word of an extended segment starts as zero. Whichever end changes it
+// first decides whether the connection exists.
+const (
+	stateAbandoned uint32 = 1 << iota // the dialer has stopped waiting
+	stateAdmitted                     // the listener has queued the link; the upper half is the dialer's port
+	stateAccepted                     // and its program has accepted it
+
+	statePortShift = 16
+)
+
+func stateWord(segment *pool.Segment) *atomic.Uint32 {
+	return pool.Word32(segment.Bytes(), 6*wordSpacing)
 }

@@ -18,12 +18,14 @@ const (
 	maxPayload = 64<<10 + 64 - headerSize
 )
 
-// The kinds of record. Only kindData has a payload.
+// The kinds of record. A wrap, a switch and the end have no payload.
 const (
 	kindData   = 0 // the value is the payload's length
 	kindWrap   = 1 // the next record is at the start of this ring
 	kindSwitch = 2 // the next record is at the start of the ring that the value names
 	kindEnd    = 3 // no record follows
+	kindOpen   = 4 // like kindData, but the writer may still lengthen it; see pack.go
+	kindLast   = 5 // an open record that has ended the stream
 
 	kindShift = 28
 	valueMask = 1<<kindShift - 1

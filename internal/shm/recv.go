@@ -4,6 +4,7 @@ package shm
 
 import (
 	"io"
+	"time"
 
 	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/wait"
@@ -13,14 +14,29 @@ import (
 // Telling it for every record would cost a cache line each time.
 const reportsPerLap = 16
 
-// A receiver is the reading end of a lane. One goroutine at a time uses it.
+// A receiver is the reading end of a lane. Its lock covers all but the gauge.
 type receiver struct {
-	cursor
+	cursor          // its ring is only a part of the tier's ring if partial is set
 	unread   []byte // of the record at the cursor
 	size     int    // of that record
 	reportAt uint64 // position at which to store lane.consumed next
-	ended    bool
+	// unusual turns the fast paths off. It is set while ended, partial or taken is.
+	unusual bool
 	lane
+
+	ended bool
+	// Of a record that was found open: how many bytes have been lent, and its
+	// header once they have all been read.
+	taken     int
+	exhausted uint64
+
+	tier     int
+	start    uint64 // position at which this ring was entered
+	view     []byte // this end's mapping of a grown ring, or nil
+	viewAt   int    // where view begins in that ring
+	partial  bool   // view does not cover the whole ring
+	follower *time.Timer
+	lock     *wait.Mutex // the connection's
 
 	waiter wait.Waiter
 	_      [wordSpacing]byte // the sender reads the gauge for every record
@@ -34,36 +50,38 @@ func (c *conn) Peek() ([]byte, error) {
 		return r.unread, nil
 	}
 	// Read before the header: whatever a peer wrote before it went is then seen.
-	down := c.down.Load()
-	word := r.headerWord().Load()
-	if !down && word>>32 != tag(r.position) && !r.ended {
-		return nil, nil
+	if !c.down.Load() && !r.unusual {
+		word := r.headerWord().Load()
+		if word>>32 != tag(r.position) {
+			return nil, nil
+		}
+		if r.lend(uint32(word)) { // which is huge for any kind but data
+			return r.unread, nil
+		}
 	}
-	if !down && r.open(word) {
-		return r.unread, nil
-	}
-	return c.peekControl()
+	return c.peekSlowly()
 }
 
-// open makes the record with this header the current one, if it holds data
-// and lies inside the ring.
-func (r *receiver) open(word uint64) bool {
-	n, start := uint64(uint32(word)), r.offset+headerSize // n is huge for any other kind
-	if n-1 >= uint64(len(r.ring)-start) || r.ended {
+// lend makes unread the bytes of the record at the cursor that have not been taken,
+// if there are any and its length keeps it inside the ring.
+func (r *receiver) lend(length uint32) bool {
+	start := r.offset + headerSize
+	if length <= uint32(r.taken) || length > uint32(len(r.ring)-start) {
 		return false
 	}
 	sys.RaceAcquire()
-	end := start + int(n)
-	r.unread, r.size = r.ring[start:end:end], recordSize(int(n))
+	end := start + int(length)
+	r.unread, r.size = r.ring[start+r.taken:end:end], recordSize(int(length))
 	return true
 }
 
-// peekControl is Peek for everything but a plain record on a healthy link.
-func (c *conn) peekControl() ([]byte, error) {
+// peekSlowly is Peek for everything but a plain record on a healthy link.
+func (c *conn) peekSlowly() ([]byte, error) {
 	r := &c.recv
+	defer func() { r.unusual = r.ended || r.partial || r.taken > 0 }()
 	// The bound keeps a peer that sends only control records from holding the
 	// caller past its deadline. An honest one sends fewer in a row.
-	for range 4 * tiers {
+	for range 12 {
 		if r.ended {
 			return nil, io.EOF
 		}
@@ -71,31 +89,65 @@ func (c *conn) peekControl() ([]byte, error) {
 		if c.broken.Load() != nil {
 			return nil, c.failure()
 		}
+		if r.partial {
+			if err := c.moveView(); err != nil {
+				return nil, err
+			}
+		}
 		word := r.headerWord().Load()
-		if word>>32 != tag(r.position) {
+		if word>>32 != tag(r.position) || word == r.exhausted {
 			if down {
 				return nil, c.failure()
 			}
 			break
 		}
-		if r.open(word) {
+		if c.interpret(word); len(r.unread) > 0 {
 			return r.unread, nil
-		}
-		switch kind, value := uint32(word)>>kindShift, int(word&valueMask); {
-		case kind == kindWrap && r.offset > 0:
-			r.advance(len(r.ring) - r.offset)
-			c.report()
-		case kind == kindSwitch && value < tiers:
-			r.cursor = cursor{r.rings[value], 0, r.position + recordAlign}
-			c.report()
-		case kind == kindEnd:
-			sys.RaceAcquire()
-			r.ended = true
-		default:
-			c.fail("it sent a record of kind %d and length %d at offset %d in a ring of %d bytes", kind, value, r.offset, len(r.ring))
 		}
 	}
 	return nil, nil
+}
+
+// interpret acts on the header at the cursor.
+func (c *conn) interpret(word uint64) {
+	r := &c.recv
+	kind, value := uint32(word)>>kindShift, int(word&valueMask)
+	open, size := (kind == kindOpen || kind == kindLast) && c.extended, ringSize(r.tier)
+	switch {
+	case (open || kind == kindData) && r.lend(uint32(value)):
+		if open || r.taken > 0 {
+			r.taken = value
+		}
+	case r.taken > 0 && r.taken == value && kind == kindLast:
+		r.position += uint64(r.size)
+		c.end()
+	case r.taken > 0 && r.taken == value && open:
+		r.exhausted = word
+	case r.taken > 0 && r.taken == value && kind == kindData:
+		r.taken, r.exhausted = 0, 0
+		c.pass()
+	case r.taken > 0:
+		c.fail("it changed an open record of %d bytes to kind %d and length %d", r.taken, kind, value)
+	case kind == kindWrap && r.ringOffset() > 0:
+		r.position, r.offset = r.position+uint64(size-r.ringOffset()), 0
+		c.report()
+	case kind == kindSwitch && value < c.tiers():
+		c.leaveRing(value)
+		c.report()
+	case kind == kindEnd:
+		c.end()
+	default:
+		c.fail("it sent a record of kind %d and length %d at offset %d in a ring of %d bytes", kind, value, r.ringOffset(), size)
+	}
+}
+
+// end passes the end of the stream.
+func (c *conn) end() {
+	sys.RaceAcquire()
+	c.leaveRing(0)
+	if c.recv.ended = true; c.extended { // a version 1 writer does not count the end's position
+		c.report()
+	}
 }
 
 // Release implements link.Link.
@@ -105,8 +157,7 @@ func (c *conn) Release(n int) {
 		r.unread = r.unread[n:]
 		return
 	}
-	if n > 0 {
-		r.unread = r.unread[:0]
+	if r.unread = r.unread[:0]; n > 0 && r.taken == 0 {
 		c.pass()
 	}
 }
@@ -122,7 +173,7 @@ func (c *conn) pass() {
 // report gives the room before the cursor back to the writer.
 func (c *conn) report() {
 	r := &c.recv
-	r.reportAt = r.position + uint64(len(r.ring)/reportsPerLap)
+	r.reportAt = r.position + uint64(ringSize(r.tier)/reportsPerLap)
 	// Store, then load: pairs with the writer's arming and second look in park.
 	r.consumed.Store(r.position)
 	if r.writer.Load()&flagParked != 0 {

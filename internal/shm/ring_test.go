@@ -9,6 +9,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -16,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 )
@@ -24,7 +26,7 @@ import (
 // expect in those places on the next.
 func TestOldPayloadNeverPassesForAHeader(t *testing.T) {
 	a, b := newRig(t).pair(t)
-	size := ringSizes[0]
+	size := smallRing
 	const record = 1024
 	for position := 0; position < size; position += record {
 		payload := make([]byte, record-headerSize)
@@ -43,6 +45,11 @@ func TestOldPayloadNeverPassesForAHeader(t *testing.T) {
 	}
 }
 
+func endsACommit(commits []int, position int) bool {
+	_, found := slices.BinarySearch(commits, position)
+	return found
+}
+
 // One goroutine plays both ends in a random order, across wraps, growth and shrinking.
 func TestRandomSteps(t *testing.T) {
 	for seed := range uint64(8) {
@@ -57,7 +64,7 @@ func TestRandomSteps(t *testing.T) {
 			writing := 30 + 40*(steps/500%2)
 			switch step := random.IntN(101); {
 			case step == 100:
-				if a.inner.send.growth.timer != nil {
+				if a.inner.send.growth.shrinker != nil {
 					a.inner.shrink()
 					a.inner.shrink()
 				}
@@ -76,24 +83,26 @@ func TestRandomSteps(t *testing.T) {
 				}
 				a.inner.send.lock.Unlock()
 			default:
+				b.inner.recv.lock.Lock()
 				got, err := b.inner.Peek()
-				if err != nil || (got == nil) != (read == sent) || got != nil && !bytes.Equal(got, data[read:commits[0]]) {
+				if err != nil || (got == nil) != (read == sent) || got != nil && (!bytes.HasPrefix(data[read:], got) || !endsACommit(commits, read+len(got))) {
 					t.Fatalf("seed %d: Peek at %d of %d gave %d bytes, %v", seed, read, sent, len(got), err)
 				}
 				if got != nil {
 					n := min(len(got), random.IntN(3*len(got)))
 					b.inner.Release(n)
-					if read += n; read == commits[0] {
+					for read += n; len(commits) > 0 && read >= commits[0]; {
 						commits = commits[1:]
 					}
 				}
+				b.inner.recv.lock.Unlock()
 			}
 		}
 	}
 }
 
 func TestRingsGrowAndShrink(t *testing.T) {
-	_, initial := plan()
+	const initial = headSize
 	for _, reading := range []bool{true, false} {
 		t.Run(map[bool]string{true: "ReaderWaits", false: "ReaderAway"}[reading], func(t *testing.T) {
 			t.Parallel()
@@ -116,9 +125,10 @@ func TestRingsGrowAndShrink(t *testing.T) {
 			}
 			if reading {
 				reader.Go(read)
-				eventually(t, "the charge is back at its start", func() bool { return r.SharedBytes() == int64(2*initial) })
 			}
-			eventually(t, "the pages are given back", func() bool { return backed(t, a) <= 128<<10 })
+			eventually(t, "the pages, the charge and both ends' mappings are given back", func() bool {
+				return backed(t, a) <= 64<<10 && r.SharedBytes() == int64(2*initial) && mappedBytes(t, a) <= 2*64<<10
+			})
 			mustWrite(t, a, []byte("again"))
 			if !reading {
 				reader.Go(read)
@@ -171,9 +181,9 @@ func TestParkingNeitherAllocatesNorLosesWakeUps(t *testing.T) {
 func TestImpossibleWordsFailTheLink(t *testing.T) {
 	for name, word := range map[string]uint64{
 		"empty record":   header(0, kindData, 0),
-		"past the ring":  header(0, kindData, ringSizes[0]-headerSize+1),
+		"past the ring":  header(0, kindData, smallRing-headerSize+1),
 		"unknown kind":   header(0, 9, 1),
-		"unknown ring":   header(0, kindSwitch, tiers),
+		"unknown ring":   header(0, kindSwitch, extendedTiers),
 		"wrap to itself": header(0, kindWrap, 0),
 	} {
 		r := newRig(t)
@@ -218,7 +228,10 @@ func TestScribblerCostsOnlyItsOwnLink(t *testing.T) {
 			})
 			calls.Go(func() { _, _ = io.Copy(io.Discard, e) })
 		}
-		mem := a.inner.segment.Bytes()
+		mem, err := a.inner.segment.View(0, segmentSize(basicTiers+1))
+		if err != nil {
+			t.Fatal(err)
+		}
 		for range 3000 {
 			at := random.IntN(min(len(mem), 1<<(10+random.IntN(13))) - 8)
 			if random.IntN(2) == 0 {
@@ -228,6 +241,7 @@ func TestScribblerCostsOnlyItsOwnLink(t *testing.T) {
 			}
 		}
 		calls.Wait()
+		pool.Unmap(mem)
 		_, _ = a.Close(), b.Close()
 		mustWrite(t, bystander, []byte("unharmed"))
 		mustRead(t, other, []byte("unharmed"))
@@ -243,6 +257,8 @@ func FuzzRecords(f *testing.F) {
 	f.Fuzz(func(t *testing.T, words []byte) {
 		_, b := r.pair(t)
 		reader := &b.inner.recv
+		reader.lock.Lock()
+		defer reader.lock.Unlock()
 		for ; len(words) >= 4; words = words[4:] {
 			reader.headerWord().Store(tag(reader.position)<<32 | uint64(binary.LittleEndian.Uint32(words)))
 			data, err := b.inner.Peek()

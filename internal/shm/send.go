@@ -14,16 +14,19 @@ import (
 type sender struct {
 	lock *wait.Mutex // the connection's
 	cursor
-	room  int // bytes at the cursor that are known to be free and in one piece
-	piece int // the longest payload in this ring
-	lent  bool
-	ended bool
-	fence atomic.Uint32 // for storeHeader
+	room    int // bytes at the cursor that are known to be free and in one piece
+	piece   int // the longest payload in this ring
+	lent    bool
+	ended   bool
+	packing bool          // the loan is for an open record
+	fence   atomic.Uint32 // for storeHeader
 	lane
 
-	tier  int
-	start uint64 // position at which this ring was entered
-	freed uint64 // lane.consumed, as last read and checked
+	closed bool // by Close
+	open   openRecord
+	tier   int
+	start  uint64 // position at which this ring was entered
+	freed  uint64 // lane.consumed, as last read and checked
 
 	waiter     wait.Waiter
 	growth     growth
@@ -36,22 +39,54 @@ type sender struct {
 func (c *conn) Reserve(want int) ([]byte, error) {
 	s := &c.send
 	if !c.fits(want) {
-		var err error
-		if want, err = c.makeRoom(want); want == 0 {
-			return nil, err
-		}
+		return c.reserveSlowly(want)
 	}
+	return s.lend(want), nil
+}
+
+func (s *sender) lend(n int) []byte {
 	s.lent = true
-	start := s.offset + headerSize
-	return s.ring[start : start+want : start+want], nil
+	return s.ring[s.offset+headerSize:][:n:n]
+}
+
+// reserveSlowly is Reserve where the room that is known to be free does not serve.
+func (c *conn) reserveSlowly(want int) ([]byte, error) {
+	s := &c.send
+	if err := c.sendError(); err != nil {
+		return nil, err
+	}
+	pack := c.farBehind()
+	if room := s.extension(want); pack && room != nil {
+		s.lent, s.packing = true, true
+		return room, nil
+	}
+	c.seal()
+	n, err := c.makeRoom(want)
+	if n == 0 {
+		return nil, err
+	}
+	// The fast paths must stop where packing begins.
+	if s.packing = pack; c.extended {
+		s.room = max(min(s.room, packAbove-int(s.position-s.freed)), recordSize(n))
+	}
+	if pack {
+		s.room = 0
+	}
+	return s.lend(n), nil
 }
 
 // Commit implements link.Link. Every record goes out at once, so that the
 // reader copies one while the writer fills the next.
 func (c *conn) Commit(n int, _ bool) error {
-	if c.send.lent = false; n > 0 {
+	s := &c.send
+	switch {
+	case n == 0 || s.ended:
+	case s.packing:
+		c.commitPacked(n)
+	default:
 		c.commit(n)
 	}
+	s.lent, s.packing = false, false
 	return nil
 }
 
@@ -86,13 +121,13 @@ func (c *conn) commit(n int) {
 // makeRoom returns how much of want now fits at the cursor, or 0.
 func (c *conn) makeRoom(want int) (int, error) {
 	s := &c.send
-	if err := c.sendError(); err != nil {
-		return 0, err
-	}
+	s.growth.readBuffer, s.growth.retryIn = s.readBuffer.Load(), 0
 	if want > s.piece {
-		c.grow(want)
+		// The ring should hold a write twice over.
+		for want > len(s.ring)/2 && c.enlarge() { //nolint:revive // enlarge does the work
+		}
 	} else if want >= busyRecord && c.busy() {
-		c.growOnce()
+		c.enlarge()
 	}
 	for {
 		n := min(want, s.piece)
@@ -117,7 +152,7 @@ func (c *conn) makeRoom(want int) (int, error) {
 			return n, nil
 		}
 		// Failing to grow may read the reader's progress, which no wait would see again.
-		if seen := s.freed; !c.growOnce() && s.freed == seen {
+		if seen := s.freed; !c.spill() && s.freed == seen {
 			return 0, nil
 		}
 	}
@@ -176,12 +211,22 @@ func (c *conn) wakeReader() {
 // CloseWrite implements link.Link.
 func (c *conn) CloseWrite() error {
 	s := &c.send
-	if !s.ended {
-		s.ended, s.lent, s.room = true, false, 0
-		sys.RaceRelease()
-		s.headerWord().Store(header(s.position, kindEnd, 0))
-		c.doorbell.notify(s.reader)
+	if s.ended {
+		return nil
 	}
+	s.ended, s.room = true, 0
+	sys.RaceRelease()
+	if o := &s.open; o.length > 0 {
+		// The place of the next header may be on loan, as the open record's extension.
+		o.headerWord().Store(header(o.position, kindLast, o.length))
+		*o = openRecord{}
+	} else {
+		s.headerWord().Store(header(s.position, kindEnd, 0))
+	}
+	c.doorbell.notify(s.reader)
+	// The writer has left its ring for good, so shrink may free it.
+	s.cursor = cursor{s.small, 0, s.leave()}
+	s.tier, s.start = 0, s.position
 	return nil
 }
 

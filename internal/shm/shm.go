@@ -6,6 +6,7 @@ package shm
 import (
 	"net/netip"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
 )
 
@@ -17,6 +18,8 @@ type Config struct {
 	// Users may share memory with this process, besides its own user.
 	Users  []uint32
 	Report report.Reporter
+	// Remotes holds the addresses of the dialers that the Node has accepted. It may be nil.
+	Remotes *link.RemoteAddrs
 }
 
 // An Address is where a listener is: a Unix socket's name, or else a TCP address.
@@ -24,6 +27,8 @@ type Address struct {
 	Unix   string
 	TCP    netip.AddrPort
 	V6Only bool // a listener on :: takes no IPv4
+	// ReusePort makes a listener share dialers with the others on its address, as SO_REUSEPORT does.
+	ReusePort bool
 }
 
 func (a Address) String() string {

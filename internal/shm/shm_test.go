@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/testkit/conntest"
@@ -113,7 +114,12 @@ func eventually(t testing.TB, what string, holds func() bool) {
 // backed returns how many bytes of an end's segment have pages.
 func backed(t testing.TB, e end) int {
 	t.Helper()
-	mem, page := e.inner.segment.Bytes(), unix.Getpagesize()
+	mem, err := e.inner.segment.View(0, segmentSize(e.inner.tiers()))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer pool.Unmap(mem)
+	page := unix.Getpagesize()
 	pages := make([]byte, (len(mem)+page-1)/page)
 	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mem[0])), uintptr(len(mem)), uintptr(unsafe.Pointer(&pages[0]))); errno != 0 {
 		t.Fatal(errno)

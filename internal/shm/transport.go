@@ -5,60 +5,51 @@ package shm
 import (
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/report"
-	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
 // A Transport makes the shared-memory links of one Node.
 type Transport struct {
-	config  Config
-	hangups hangups
-	shared  atomic.Int64 // bytes charged
+	config Config
+	shared atomic.Int64 // bytes charged
+	silent silentListeners
 
-	mu      sync.Mutex
-	poller  *wait.SharedPoller // nil until the first link
-	netpoll *netpollYield      // the poller's
-	closed  bool
+	mu        sync.Mutex
+	conns     map[int32]*conn // by token
+	lastToken int32
+	service   *service    // nil while there are no links
+	idle      *time.Timer // runs stopIfIdle
+	closed    bool
+
+	stopping sync.Mutex // held while a service stops
 }
 
 // New returns a Transport. It starts and opens nothing.
-func New(config Config) *Transport { return &Transport{config: config} }
+func New(config Config) *Transport {
+	if config.Remotes == nil {
+		config.Remotes = new(link.RemoteAddrs)
+	}
+	return &Transport{config: config, conns: map[int32]*conn{}, silent: silentListeners{probes: map[Address]*probe{}}}
+}
 
 // SharedBytes returns the memory that this end of its links answers for.
 func (t *Transport) SharedBytes() int64 { return t.shared.Load() }
 
 // Close stops the Transport, after its listeners and links are closed.
 func (t *Transport) Close() {
-	t.hangups.close()
 	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed = true; t.poller != nil {
-		t.poller.Close()
-		t.netpoll.close()
-	}
-}
-
-// startPoller returns the poller that the Transport's links share.
-func (t *Transport) startPoller() (_ *wait.SharedPoller, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed {
-		return nil, net.ErrClosed
-	}
-	if t.poller == nil {
-		if t.netpoll, err = newNetpollYield(); err != nil {
-			return nil, err
-		}
-		t.poller = wait.NewSharedPoller(t.netpoll.yield)
-	}
-	return t.poller, nil
+	t.closed = true
+	t.mu.Unlock()
+	t.stopIfIdle()
+	t.silent.close()
 }
 
 // A claim is a charge for shared bytes.

@@ -64,6 +64,14 @@ func (t *Transport) checkListener(fd int, to Address) error {
 	return t.checkUser(peer.UID)
 }
 
+// mayHaveDroppedRoot reports whether the listener was root when it began to listen,
+// and /proc does not show that it still is.
+func mayHaveDroppedRoot(fd int) bool {
+	peer, err := sys.Peer(fd)
+	var now unix.Stat_t
+	return err == nil && peer.UID == 0 && (unix.Stat("/proc/"+strconv.Itoa(int(peer.PID)), &now) != nil || now.Uid != 0)
+}
+
 // checkDialer is the listener's check of who has connected.
 func (l *listener) checkDialer(fd int) error {
 	peer, err := sys.Peer(fd)

@@ -3,26 +3,54 @@
 package shm
 
 import (
+	"time"
+
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/wait"
 )
 
 // Wait implements link.Link. It polls, or has the poller poll, or parks.
 func (c *conn) Wait(d link.Direction) {
-	ready, waiter := false, &c.recv.waiter
+	waiter := &c.recv.waiter
 	if d == link.Send {
 		waiter = &c.send.waiter
-		ready = !wait.Crowded() && waiter.Spin(c.sendable)
+		c.awaitRoom()
 	} else {
-		ready = !wait.Crowded() && (c.dropBack() || c.pollRecord())
-	}
-	if !ready && (!wait.Crowded() || !c.delegate(d)) {
-		c.doorbell.park(d)
+		c.awaitRecord()
 	}
 	if woken := &c.doorbell.woken[d&1]; woken.Load() {
 		woken.Store(false)
 		waiter.Disregard()
 	}
+}
+
+func (c *conn) awaitRoom() {
+	s, g := &c.send, &c.send.growth
+	if s.closed { // so the wait is for acceptance, which the poller cannot see
+		c.doorbell.park(link.Send)
+		return
+	}
+	if !wait.Crowded() && s.waiter.Spin(c.sendable) || wait.Crowded() && c.delegate(link.Send) {
+		return
+	}
+	if g.retryIn > 0 {
+		if g.retry == nil {
+			g.retry = time.AfterFunc(time.Hour, func() { c.Wake(link.Send) })
+		}
+		g.retry.Reset(g.retryIn)
+		defer g.retry.Stop()
+	}
+	c.doorbell.park(link.Send)
+}
+
+func (c *conn) awaitRecord() {
+	if r := &c.recv; r.unusual && (r.ended || r.partial && c.moveView() != nil) {
+		return // the next Peek reports that
+	}
+	if !wait.Crowded() && (c.letWriterLead() || c.pollRecord()) || wait.Crowded() && c.delegate(link.Recv) {
+		return
+	}
+	c.doorbell.park(link.Recv)
 }
 
 // pollRecord polls for the next record, and reports whether there is news.
@@ -33,7 +61,7 @@ func (c *conn) pollRecord() bool {
 	r := &c.recv
 	headerWord := r.headerWord()
 	seen := headerWord.Load()
-	return seen>>32 == tag(r.position) || r.waiter.SpinOn(headerWord, seen, c.receivable)
+	return r.isNews(seen) || r.waiter.SpinOn(headerWord, seen, c.receivable)
 }
 
 // delegate leaves the polling to the poller, and reports whether there is news. The
@@ -51,14 +79,26 @@ func (c *conn) delegate(d link.Direction) bool {
 // Wake implements link.Link.
 func (c *conn) Wake(d link.Direction) { c.doorbell.wake(d) }
 
-// sendable reports whether a Reserve that found no room should try again.
+// sendable reports whether a Reserve that found no room should try again. After
+// Close, it reports whether the link has been accepted or refused.
 func (c *conn) sendable() bool {
 	s := &c.send
-	return s.consumed.Load() != s.freed || s.reader.Load()&flagClosed != 0 || c.doorbell.woken[link.Send].Load() || c.down.Load()
+	switch {
+	case c.doorbell.woken[link.Send].Load() || c.down.Load():
+		return true
+	case s.closed:
+		return c.Accepted()
+	}
+	return s.consumed.Load() != s.freed || s.readBuffer.Load() != s.growth.readBuffer || s.reader.Load()&flagClosed != 0
 }
 
 // receivable reports whether a Peek that found nothing should try again.
 func (c *conn) receivable() bool {
 	r := &c.recv
-	return r.headerWord().Load()>>32 == tag(r.position) || c.doorbell.woken[link.Recv].Load() || c.down.Load()
+	return r.isNews(r.headerWord().Load()) || c.doorbell.woken[link.Recv].Load() || c.down.Load()
+}
+
+// isNews reports whether the word at the cursor is a header that the reader has yet to act on.
+func (r *receiver) isNews(word uint64) bool {
+	return word>>32 == tag(r.position) && word != r.exhausted
 }

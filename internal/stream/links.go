@@ -41,7 +41,7 @@ func (c *Conn) hold(l link.Link) *heldLink {
 	held := &heldLink{Link: l, refused: wait.NewSignal()}
 	held.retain()
 	c.openLinks.Add(1)
-	l.Bind(link.Owner{SendLock: &c.send.mu, NotAccepted: func() {
+	l.Bind(link.Owner{SendLock: &c.send.mu, RecvLock: &c.recv.mu, NotAccepted: func() {
 		held.refused.Notify()
 		c.startRedial(held, false)
 	}})

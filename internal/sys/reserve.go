@@ -39,7 +39,7 @@ const (
 
 // Spend calls allocate if the process can afford cost and still leave its program
 // the reserve. Otherwise it returns an error that matches ENOMEM and names the
-// limit. Most calls make no system call of their own.
+// limit. Most calls make only one quick system call.
 func Spend(cost Cost, allocate func() error) error { return process.spend(cost, allocate) }
 
 var process = newBudget(cgroup.Host)
@@ -48,6 +48,7 @@ var process = newBudget(cgroup.Host)
 type budget struct {
 	mu     sync.Mutex
 	gauges [3]gauge
+	rlimit uint64 // ulimit -v, as last seen
 }
 
 func newBudget(system cgroup.System) *budget {
@@ -75,8 +76,12 @@ func (b *budget) spend(cost Cost, allocate func() error) error {
 }
 
 func (b *budget) admit(amounts [3]int64) error {
+	rlimit := addressSpaceLimit()
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if g := &b.gauges[1]; rlimit != b.rlimit { // a change of this limit is cheap to notice
+		b.rlimit, g.last, g.freshUntil = rlimit, headroom{}, time.Time{}
+	}
 	for i, n := range amounts {
 		if err := b.gauges[i].check(n); err != nil {
 			return err
@@ -127,7 +132,7 @@ func (g *gauge) check(n int64) error {
 	now, trusted := time.Now(), (g.last.left-g.reserve(n))/2
 	fresh := now.Before(g.freshUntil)
 	if !fresh {
-		trusted = min(trusted, g.reserve(n)/8)
+		trusted = min(trusted, g.reserve(n)/8, g.maxReserve/64)
 	}
 	if g.spent+n > trusted && (!fresh || g.spent > 0) {
 		g.last, g.spent = g.measure(g.system), 0

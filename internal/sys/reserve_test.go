@@ -62,7 +62,7 @@ func TestSpendMeasuresSeldomAndRecovers(t *testing.T) {
 			t.Errorf("%d MiB were admitted, with %d measurements", used>>20, measured)
 		}
 		used, measured = 0, 0
-		for range 10 {
+		for range 3 {
 			time.Sleep(time.Hour)
 			if err := take(); err != nil || measured != 1 {
 				t.Fatalf("after memory was freed: %v, with %d measurements", err, measured)

@@ -1,0 +1,99 @@
+//go:build linux
+
+package shm
+
+import (
+	"net"
+	"sync"
+	"time"
+
+	"github.com/verbline/verbline/internal/sys"
+	"github.com/verbline/verbline/internal/wait"
+)
+
+// serviceLinger is how long the service outlives the last link. It spares a
+// program that dials again and again the restart, and is short enough for leak checkers.
+const serviceLinger = 50 * time.Millisecond
+
+// A service is the two goroutines that a Transport runs while it has links. One is
+// the shared poller. The other notices peers' sockets closing, so that a parked reader
+// need not read its socket, and a writer that never parks still learns of a death.
+type service struct {
+	poller  *wait.SharedPoller
+	netpoll *netpollYield
+	hangUps *sys.Epoll
+	serving sync.WaitGroup
+}
+
+func startService(hangUp func(token int32)) (s *service, err error) {
+	s = new(service)
+	if s.hangUps, err = sys.NewEpoll(); err != nil {
+		return nil, err
+	}
+	if s.netpoll, err = newNetpollYield(); err != nil {
+		s.hangUps.Close()
+		return nil, err
+	}
+	s.poller = wait.NewSharedPoller(s.netpoll.yield)
+	s.serving.Go(func() { s.hangUps.Serve(hangUp) })
+	return s, nil
+}
+
+func (s *service) stop() {
+	s.hangUps.Close()
+	s.serving.Wait()
+	s.poller.Close()
+	s.netpoll.close()
+}
+
+// add puts a link in the service's care, until remove.
+func (t *Transport) add(c *conn) (err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed {
+		return net.ErrClosed
+	}
+	if t.service == nil {
+		if t.service, err = startService(t.hangUp); err != nil {
+			return err
+		}
+	}
+	for t.lastToken++; t.lastToken == 0 || t.conns[t.lastToken] != nil; {
+		t.lastToken++
+	}
+	c.token, c.poller, t.conns[t.lastToken] = t.lastToken, t.service.poller, c
+	return t.service.hangUps.Add(int(c.doorbell.fd), c.token, sys.HangUp)
+}
+
+// remove forgets a link. Closing its socket takes that out of the epoll set.
+func (t *Transport) remove(c *conn) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if delete(t.conns, c.token); c.token != 0 && len(t.conns) == 0 {
+		restart(&t.idle, serviceLinger, t.stopIfIdle)
+	}
+}
+
+func (t *Transport) hangUp(token int32) {
+	t.mu.Lock()
+	c := t.conns[token]
+	t.mu.Unlock()
+	if c != nil {
+		c.hangUp()
+	}
+}
+
+// stopIfIdle returns once a service that is no longer needed has stopped.
+func (t *Transport) stopIfIdle() {
+	t.stopping.Lock()
+	defer t.stopping.Unlock()
+	t.mu.Lock()
+	var idle *service
+	if len(t.conns) == 0 || t.closed {
+		idle, t.service = t.service, nil
+	}
+	t.mu.Unlock()
+	if idle != nil {
+		idle.stop()
+	}
+}

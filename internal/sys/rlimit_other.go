@@ -1,0 +1,5 @@
+//go:build !linux
+
+package sys
+
+func addressSpaceLimit() uint64 { return 0 }
