@@ -36,6 +36,7 @@ func from(node *verbline.Node, addr netip.Addr) verbline.Dialer {
 }
 
 func TestKernelRouteChoosesTheGID(t *testing.T) {
+	guest.RequireRoCE(t, "it has no table of GIDs")
 	server := echoRole(t)
 	here, peer := guest.Local(t), guest.Peer(t)
 	peer.Change(t, "ip addr add 2001:db8::2/64 dev eth0 nodad", "ip addr del 2001:db8::2/64 dev eth0")
@@ -70,6 +71,7 @@ func TestKernelRouteChoosesTheGID(t *testing.T) {
 }
 
 func TestKernelGIDIndexMoves(t *testing.T) {
+	guest.RequireRoCE(t, "it has no table of GIDs")
 	server := echoRole(t)
 	here, peer := guest.Local(t), guest.Peer(t)
 	address := at(peer.Addr, startEcho(t, peer, server, ":0"))

@@ -21,6 +21,7 @@ import (
 
 // The kernel takes a CM listener on loopback for a wildcard.
 func TestKernelLoopbackStaysPrivate(t *testing.T) {
+	guest.RequireRoCE(t, "its server has the default settings, which leave iWARP out")
 	server := guest.Role(t, "server", func() {
 		node := open(t, nil)
 		for _, address := range []string{"127.0.0.1:0", "[::1]:0", "localhost:0", ":0"} {
@@ -128,7 +129,8 @@ func foreignTerms(greeting string) verbs.ConnParams {
 }
 
 func TestKernelStrangerListens(t *testing.T) {
-	guest.Require(t) // iWARP cannot share a port with TCP
+	guest.Require(t) // the adapter may be an iWARP one
+	guest.RequireRoCE(t, "it cannot share a port with TCP")
 	for name, answer := range map[string]func(verbs.ID) error{
 		"rejects":    func(id verbs.ID) error { return id.Reject([]byte("who are you?")) },
 		"accepts":    func(id verbs.ID) error { return id.Accept(foreignTerms("220 storage ready")) },

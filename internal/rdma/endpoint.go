@@ -73,6 +73,7 @@ type Endpoint struct {
 	posted   int // receives that have not completed
 	next     int // the receive buffer that the next message arrives in
 	batch    []verbs.SendRequest
+	order    readOrder
 	reposts  []verbs.RecvRequest
 	mappings map[*Memory]struct{} // those that are still mapped
 	pool     *blockPool

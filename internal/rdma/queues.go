@@ -66,6 +66,9 @@ func (ep *Endpoint) PostSends() {
 	}
 	ep.counts.posts++
 	ep.counts.requests += uint64(len(ep.batch))
+	if ep.device.IWARP() {
+		ep.order.posted(ep.batch)
+	}
 	_, err := ep.qp.PostSend(ep.batch)
 	ep.batch = ep.batch[:0]
 	if err != nil {
@@ -109,7 +112,7 @@ func (ep dispatcher) Complete(batch []verbs.Completion) {
 		case done.ID&idReceive != 0:
 			ep.received(done)
 		default:
-			ep.session.Sent(uint32(done.ID))
+			ep.session.Sent(ep.order.completed(uint32(done.ID)))
 		}
 	}
 	ep.session.Progress()

@@ -150,6 +150,9 @@ func testBind(t *testing.T, a, b *end) {
 	if err := b.newID().Bind(addr, false); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("binding %v beside %v: %v, want EADDRINUSE", addr, wildcard, err)
 	}
+	if b.iwarp() {
+		return // there a listener on :: takes no IPv4 request
+	}
 	a.request(addr)
 	if route := must(b.awaitRequest().ID.Route())(t); route.Device == "" || route.Local != addr {
 		t.Errorf("a request to a wildcard listener has route %+v", route)

@@ -73,6 +73,9 @@ func testFlush(t *testing.T, a, b *end) {
 	if slices.Sort(got); !slices.Equal(got, want) {
 		t.Errorf("flushed %v, want %v", got, want)
 	}
+	if a.iwarp() {
+		return // Soft-iWARP flushes no late send, and the engine posts none
+	}
 	// No such promise holds for a late receive: Soft-RoCE has no doorbell for it.
 	a.send(5, a.buffer(0, 8))
 	a.complete(5, verbs.Flushed)
