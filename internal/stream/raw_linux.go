@@ -32,13 +32,20 @@ func (raw rawConn) Control(f func(fd uintptr)) error {
 			call() // the reader takes the bytes that arrive
 			return nil
 		}
-		if r.taken || r.state.Load()&(stateClosed|stateSuspended) != 0 {
-			r.mu.Unlock()
+		var unread []byte
+		if !r.taken && r.state.Load()&(stateClosed|stateSuspended) == 0 {
+			r.catchUp()
+			var end error
+			if unread, end = r.readAhead(); len(unread) == 0 {
+				s.showEnd(end)
+			}
+		}
+		if len(unread) == 0 {
+			r.mu.Unlock() // so that a callback which takes long holds up no Read
 			call()
 			return nil
 		}
 		defer r.mu.Unlock()
-		r.catchUp()
 		_, _, err = s.show(r, call)
 		return err
 	})
@@ -58,9 +65,10 @@ func (raw rawConn) Read(f func(fd uintptr) (done bool)) error {
 			}
 			var done bool
 			consumed, end, err := s.show(r, func() { done = f(uintptr(s.user)) })
-			switch s.noticeWrites(); {
-			case done || err != nil:
+			if done || err != nil {
 				return err
+			}
+			switch s.noticeWrites(); {
 			case end != nil:
 				return end // nothing more will come for the callback to wait for
 			case consumed == 0:
@@ -110,9 +118,7 @@ func (c *Conn) withStandIn(op string, use func(*standIn) error) error {
 		defer s.inUse.RUnlock()
 		if err = net.ErrClosed; !c.recv.isClosed() {
 			err = use(s)
-			if op != "raw-read" {
-				s.noticeWrites()
-			}
+			s.noticeWrites()
 		}
 	}
 	return c.OpError(op, err)
@@ -150,12 +156,17 @@ func (c *Conn) flushRaw() error {
 	return c.raw.Load().forward(ctx, s)
 }
 
-// drainRaw is flushRaw for Close, which waits for as long as it would linger.
+// drainRaw is flushRaw for Close. It waits for the linger, but only briefly if the
+// peer is known not to read.
 func (c *Conn) drainRaw() error {
-	if c.send.state.Load()&stateRawWrites == 0 {
+	s, limit := &c.send, c.config.Linger
+	if s.state.Load()&stateRawWrites == 0 {
 		return nil
 	}
-	_ = c.SetWriteDeadline(time.Now().Add(c.config.Linger))
+	if s.timedOut.Load() == s.Position()+1 || c.Stats().Blocked > limit {
+		limit = silentAfter
+	}
+	_ = c.SetWriteDeadline(time.Now().Add(limit))
 	if err := c.flushRaw(); errors.Is(err, os.ErrDeadlineExceeded) {
 		return undeliveredError("bytes that were written through SyscallConn were not delivered, because the peer does not read")
 	}

@@ -88,7 +88,7 @@ func (s *standIn) showEnd(end error) {
 	if end == nil || s.ended {
 		return
 	}
-	if s.ended = true; errors.Is(end, io.EOF) {
+	if s.ended = true; errors.Is(end, io.EOF) || !s.tcp {
 		_ = unix.Shutdown(s.own, unix.SHUT_WR)
 	} else {
 		s.broken.Store(&end)
@@ -143,7 +143,6 @@ func (s *standIn) forward(ctx context.Context, sender *Sender) (err error) {
 	if err := sender.failure(ctx); err != nil {
 		return err // after Close, the descriptors are gone
 	}
-	sender.state.And(^stateRawWrites)
 	var buffer []byte
 	for err == nil {
 		if len(s.unsent) > 0 {
@@ -152,24 +151,26 @@ func (s *standIn) forward(ctx context.Context, sender *Sender) (err error) {
 			s.unsent = s.unsent[n:]
 			continue
 		}
-		if !s.written() {
+		// The bit stays set while bytes are under way, since Close tests it. A callback
+		// that writes after the look below sets it again.
+		if sender.state.And(^stateRawWrites); !s.written() {
 			return nil
 		}
-		if buffer == nil {
+		if sender.state.Or(stateRawWrites); buffer == nil {
 			buffer = make([]byte, maxUnread)
 		}
 		eventually(func() bool { return queued(s.user, unix.SIOCOUTQNSD) == 0 || queued(s.own, unix.SIOCINQ) > 0 })
 		n, _, failed := unix.Recvfrom(s.own, buffer, unix.MSG_DONTWAIT)
 		if n == 0 && failed == nil { // the callback has called shutdown
 			sender.state.Or(stateShut)
+			sender.state.And(^stateRawWrites)
 			return sender.link.CloseWrite()
 		}
 		s.unsent = buffer[:max(n, 0)]
 	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		sender.state.Or(stateRawWrites)
-	} else {
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		s.broken.Store(&err)
+		sender.state.And(^stateRawWrites)
 	}
 	return err
 }
