@@ -116,10 +116,10 @@ func (h *half) failure(ctx context.Context) error {
 		return ctx.Err()
 	case state&stateClosed != 0:
 		return net.ErrClosed
-	case state&stateShut != 0:
-		return syscall.EPIPE
+	case state&stateExpired != 0:
+		return os.ErrDeadlineExceeded
 	}
-	return os.ErrDeadlineExceeded
+	return syscall.EPIPE
 }
 
 // Check returns nil once the caller, who holds the half, may use the link. It
