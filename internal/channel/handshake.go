@@ -114,7 +114,7 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	if cfg.RequireDirect {
 		ours.flags |= flagRequire
 	}
-	if cfg.Bare != nil {
+	if cfg.Bare != nil && attachesMemory(cfg.Bare.Info()) {
 		ours.flags |= flagBare
 		ours.identity = cfg.Bare.Info().Identity
 	}
@@ -128,22 +128,22 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	agreed := terms{maxSize: int(min(ours.maxSize, theirs.maxSize)), features: theirs.flags & features, nonce: ours.nonce, peerNonce: theirs.nonce}
 	if ours.flags&theirs.flags&flagBare == 0 || ours.identity != theirs.identity {
 		if (ours.flags|theirs.flags)&flagRequire != 0 {
-			return terms{}, fmt.Errorf("%w: %s", ErrNotDirect, whyFramed(conn, ours, theirs))
+			return terms{}, fmt.Errorf("%w: %s", ErrNotDirect, whyFramed(conn, cfg, ours, theirs))
 		}
 		return agreed, nil
 	}
-	switch info := cfg.Bare.Info(); {
-	case info.Fabric != nil:
+	if info := cfg.Bare.Info(); info.Fabric != nil {
 		agreed.fabric = cfg.Bare.KeepLink().Fabric
 		agreed.side = newFabricCarrier(agreed.fabric)
-	case info.Files != nil:
+	} else {
 		agreed.files, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
 		agreed.side = agreed.files
-	default:
-		err = fmt.Errorf("the path has no way to attach memory: %w", errors.ErrUnsupported)
 	}
 	return agreed, err
 }
+
+// attachesMemory reports whether a link can carry a direct Channel.
+func attachesMemory(info link.Info) bool { return info.Fabric != nil || info.Files != nil }
 
 // exchange writes while it reads, since conn may have no buffer.
 func exchange(conn net.Conn, ours hello) (hello, error) {
@@ -161,8 +161,10 @@ func exchange(conn net.Conn, ours hello) (hello, error) {
 	return theirs, <-written
 }
 
-func whyFramed(conn net.Conn, ours, theirs hello) string {
+func whyFramed(conn net.Conn, cfg *Config, ours, theirs hello) string {
 	switch {
+	case ours.flags&flagBare == 0 && cfg.Bare != nil:
+		return "the connection's RDMA protocol has no one-sided access"
 	case ours.flags&flagBare == 0:
 		return fmt.Sprintf("this end has a %T", conn)
 	case theirs.flags&flagBare == 0:

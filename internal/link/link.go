@@ -147,6 +147,9 @@ type Info struct {
 	Socket func(use func(fd uintptr)) error
 	// Stats is set if the link knows its queues. Any goroutine may call it until Free.
 	Stats func() Stats
+	// NoHalfClose is set if the link's protocol cannot end one direction alone.
+	// Nobody calls CloseWrite then.
+	NoHalfClose bool
 }
 
 // Stats is the state of a link at one moment.

@@ -54,6 +54,8 @@ func (l *Listener) requested(event verbs.CMEvent) {
 	})
 }
 
+var errUnserved = errors.New("the peer speaks no protocol that this listener serves; see ListenConfig.Protocols")
+
 // protocolFor picks the protocol that a request's private data belongs to. If
 // there is none, the first one words the refusal.
 func (l *Listener) protocolFor(private []byte) (Protocol, error) {
@@ -62,7 +64,7 @@ func (l *Listener) protocolFor(private []byte) (Protocol, error) {
 			return protocol, err
 		}
 	}
-	return l.protocols[0], ErrOtherProtocol
+	return l.protocols[0], errUnserved
 }
 
 func (ep *Endpoint) accept(theirs verbs.ConnParams) error {

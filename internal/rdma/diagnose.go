@@ -72,7 +72,7 @@ func explainRejection(protocol Protocol, event *verbs.CMEvent) *report.Unavailab
 			"the peer's port has a smaller MTU; give both interfaces the same one: %w", syscall.ECONNREFUSED)
 	case event.Status == verbs.RejectApplication:
 		return unavailable(report.Incompatible,
-			"the listener refused, and is closing or does not speak Verbline's protocol: %w", syscall.ECONNREFUSED)
+			"the listener refused, and is closing or does not speak the dialer's protocol: %w", syscall.ECONNREFUSED)
 	}
 	return unavailable(report.Refused, "the peer's connection manager refused with reason %d: %w",
 		event.Status, syscall.ECONNREFUSED)

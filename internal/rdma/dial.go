@@ -45,7 +45,7 @@ func (e *Engine) Dial(ctx context.Context, protocol Protocol, remote netip.AddrP
 	}
 	err := devices.admits(remote.Addr(), o.IWARP)
 	if err == nil && o.FallbackDelay > 0 {
-		err = e.history.recall(target{o.Local.Addr(), remote})
+		err = e.history.recall(target{o.Local.Addr(), remote, protocol})
 	}
 	if err != nil {
 		return nil, link.Addrs{}, err
@@ -79,7 +79,7 @@ type dialer struct {
 	resolving, connecting bool // which step awaits an answer
 }
 
-func (d *dialer) target() target { return target{d.Local.Addr(), d.remote} }
+func (d *dialer) target() target { return target{d.Local.Addr(), d.remote, d.protocol} }
 
 // connect makes one attempt, on a new endpoint.
 func (d *dialer) connect(e *Engine) (err *report.Unavailable) {

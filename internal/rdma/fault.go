@@ -66,7 +66,7 @@ func silenceFault(timeout time.Duration) *fault {
 func protocolFault(err error) *fault {
 	return &fault{
 		what:   "the peer broke the protocol: " + err.Error(),
-		remedy: "look for memory corruption there, or a program that only imitates Verbline",
+		remedy: "look for memory corruption there, or a program that only imitates the protocol",
 		match:  syscall.EPROTO,
 	}
 }
@@ -146,6 +146,11 @@ func (ep *Endpoint) Fault() error {
 
 // Err is Fault, once the session has been given every message that arrived.
 func (ep *Endpoint) Err() error { return ep.err }
+
+// Disconnected reports whether Err is the peer's disconnection.
+func (ep *Endpoint) Disconnected() bool {
+	return ep.err != nil && ep.fault.event != nil && ep.fault.event.Type == verbs.Disconnected
+}
 
 // SendError says why nothing more can be written, or returns nil, given whether
 // the peer has closed and whether this side has ended its stream.

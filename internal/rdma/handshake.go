@@ -169,6 +169,9 @@ func (d *Device) createQP(config verbs.QPConfig) (verbs.QP, error) {
 func (ep *Endpoint) params() verbs.ConnParams {
 	config, limits := &ep.engine.config, ep.device.Limits
 	own := verbs.ConnParams{QP: ep.qp.Number(), RetryCount: config.RetryCount, RNRRetryCount: config.RNRRetryCount, ECE: ep.ece}
+	if ep.needs.EndlessRNRRetry {
+		own.RNRRetryCount = maxRetries
+	}
 	if ep.needs.Reads {
 		own.ResponderResources, own.InitiatorDepth = uint8(min(limits.ResponderResources, 255)), uint8(min(limits.InitiatorDepth, 255))
 	}
@@ -212,6 +215,9 @@ func (ep *Endpoint) activate(params verbs.ConnParams, mtu int) error {
 		attr.RNRTimer = rnrTimer
 		if code := ackTimeoutCode(ep.engine.config.AckTimeout); code > attr.AckTimeout || !ep.keepsSubnetTimeout(ep.device.info.Transport) {
 			attr.AckTimeout = code
+		}
+		if ep.needs.EndlessRNRRetry {
+			attr.RNRRetryCount = maxRetries
 		}
 	}
 	if err := ep.modify(verbs.StateRTR, adjust); err != nil {

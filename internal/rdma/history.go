@@ -14,13 +14,14 @@ const (
 	brokenDeviceLife = 30 * time.Second
 )
 
-// A target is where dials go. Port 0 stands for the whole host.
+// A target is where dials go, in one protocol. Port 0 stands for the whole host, in any.
 type target struct {
-	local  netip.Addr
-	remote netip.AddrPort
+	local    netip.Addr
+	remote   netip.AddrPort
+	protocol Protocol
 }
 
-func (t target) host() target { return target{t.local, netip.AddrPortFrom(t.remote.Addr(), 0)} }
+func (t target) host() target { return target{t.local, netip.AddrPortFrom(t.remote.Addr(), 0), nil} }
 
 // A knownFailure is an error that dials repeat for a time, without trying.
 type knownFailure struct {

@@ -11,7 +11,8 @@ import (
 // ErrOtherProtocol is how Protocol.CheckRequest passes a request on.
 var ErrOtherProtocol = errors.New("the peer does not speak Verbline's protocol")
 
-// A Protocol is one way of carrying a stream over an Endpoint. Its methods do not block.
+// A Protocol is one way of carrying a stream over an Endpoint. Its methods do not
+// block, and its values are comparable.
 type Protocol interface {
 	// NewSession returns the protocol's state for a new endpoint, and what it
 	// needs of the queue pair. The endpoint has no device yet.
@@ -42,6 +43,10 @@ type Needs struct {
 	// ListenerKnowsProbes says that the peer is a Verbline program, which can be
 	// sent a probe without taking it for a connection.
 	ListenerKnowsProbes bool
+	// EndlessRNRRetry makes both queue pairs retry for as long as the other has
+	// no receive posted, whatever the Config and the peer ask for. It is for
+	// protocols in which some messages need no credit.
+	EndlessRNRRetry bool
 }
 
 // A Session is a protocol's state on one endpoint, and the link that users get.

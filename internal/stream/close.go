@@ -2,13 +2,20 @@ package stream
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"net"
 	"time"
 )
 
+var errNoHalfClose = fmt.Errorf("the connection's RDMA protocol has no half-close; use Close: %w", errors.ErrUnsupported)
+
 // CloseWrite ends the stream that this end writes. The peer reads what was
 // written and then io.EOF. A Write in progress fails with EPIPE.
 func (c *Conn) CloseWrite() error {
+	if c.Info().NoHalfClose && !c.send.isClosed() {
+		return c.OpError("close", errNoHalfClose)
+	}
 	if err := c.flushRaw(); err != nil {
 		return c.OpError("close", err)
 	}

@@ -74,6 +74,14 @@ func halfClose(t *testing.T, a, b net.Conn) {
 	expectEOF(t, a)
 }
 
+func noHalfClose(t *testing.T, a, b net.Conn) {
+	for range 2 {
+		expectError(t, CloseWrite(a), "close", errors.ErrUnsupported)
+		send(t, a, []byte("still open"))
+		expect(t, b, []byte("still open"))
+	}
+}
+
 func writeThenClose(t *testing.T, a, b net.Conn) {
 	data := Pattern(2, 1<<20)
 	var wg sync.WaitGroup
@@ -122,14 +130,14 @@ func fill(t *testing.T, c net.Conn, block []byte) (written int) {
 }
 
 // stalledReader checks that a Write cut short counts exactly what it sent.
-func stalledReader(t *testing.T, a, b net.Conn) {
+func stalledReader(t *testing.T, a, b net.Conn, end func(net.Conn) error) {
 	block := Pattern(3, 100_003)
 	written := fill(t, a, block)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() {
 		send(t, a, []byte("end"))
-		if err := CloseWrite(a); err != nil {
+		if err := end(a); err != nil {
 			t.Error(err)
 		}
 	})

@@ -22,6 +22,17 @@ const patience = 2 * time.Minute
 // Run checks the net.Conn contract. pair returns the two ends of a new
 // connection, which Run closes.
 func Run(t *testing.T, pair func(t *testing.T) (dialed, accepted net.Conn)) {
+	run(t, pair, halfClose, CloseWrite)
+}
+
+// RunWithoutHalfClose is Run for a protocol that has no half-close, whose
+// CloseWrite must fail and change nothing.
+func RunWithoutHalfClose(t *testing.T, pair func(t *testing.T) (dialed, accepted net.Conn)) {
+	run(t, pair, noHalfClose, net.Conn.Close)
+}
+
+// run takes the case that checks CloseWrite, and the call that ends a stream.
+func run(t *testing.T, pair func(t *testing.T) (dialed, accepted net.Conn), closeWrite func(t *testing.T, a, b net.Conn), end func(net.Conn) error) {
 	t.Run("nettest", func(t *testing.T) {
 		nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
 			a, b = pair(t)
@@ -34,10 +45,10 @@ func Run(t *testing.T, pair func(t *testing.T) (dialed, accepted net.Conn)) {
 	}{
 		{"AcceptorWritesFirst", acceptorWritesFirst},
 		{"SizesBothWays", sizesBothWays},
-		{"HalfClose", halfClose},
+		{"HalfClose", closeWrite},
 		{"WriteThenClose", writeThenClose},
 		{"DeadlineExtends", deadlineExtends},
-		{"StalledReader", stalledReader},
+		{"StalledReader", func(t *testing.T, a, b net.Conn) { stalledReader(t, a, b, end) }},
 		{"WritesStayWhole", writesStayWhole},
 		{"CloseInterrupts", closeInterrupts},
 		{"AfterClose", afterClose},
