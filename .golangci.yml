@@ -108,6 +108,7 @@ linters:
             - *verbs
             - &rdma github.com/verbline/verbline/internal/rdma$
             - &rdma-onesided github.com/verbline/verbline/internal/rdma/onesided
+            - &rdma-immediate github.com/verbline/verbline/internal/rdma/immediate
         # The connection knows no path.
         connection:
           files: ["**/internal/stream/**", "!$test"]

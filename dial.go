@@ -31,6 +31,8 @@ type Dialer struct {
 	Node *Node
 	// Paths replaces the Node's allowed paths, if set.
 	Paths []Path
+	// Protocol is what the rdma path speaks. The other paths ignore it.
+	Protocol Protocol
 	// Quota is the tenant that pays for the connection, a group in the Node's
 	// tree. The default is the Node's own. Only shm and rdma are charged, so a
 	// dial that is refused falls back to TCP if Paths allows that.
@@ -54,6 +56,9 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // path and fails too, the error is its own, and the others' reasons are events.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	s, err := newScope(network, d.Node, d.Paths, d.Quota)
+	if err == nil {
+		err = d.Protocol.check()
+	}
 	if err == nil {
 		err = s.node.begin()
 	}

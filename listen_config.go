@@ -11,7 +11,6 @@ import (
 	"syscall"
 
 	"github.com/verbline/verbline/internal/rdma"
-	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/quota"
 )
@@ -32,6 +31,9 @@ type ListenConfig struct {
 	Node *Node
 	// Paths replaces the Node's allowed paths, if set.
 	Paths []Path
+	// Protocols are those that the rdma path serves, all on the one port. The
+	// default is ProtocolVerbline alone. The other paths ignore them.
+	Protocols []Protocol
 	// Quota is the tenant that pays for accepted connections, a group in the
 	// Node's tree. The default is the Node's own. Only shm and rdma are charged.
 	Quota *quota.Group
@@ -80,6 +82,9 @@ func (lc *ListenConfig) Adopt(plain net.Listener) (net.Listener, error) {
 
 func (lc *ListenConfig) start(network string, listen func(*listener) error) (net.Listener, error) {
 	s, err := newScope(network, lc.Node, lc.Paths, lc.Quota)
+	if err == nil {
+		s.served, err = wireProtocols(lc.Protocols)
+	}
 	if err == nil {
 		err = s.node.begin()
 	}
@@ -191,7 +196,7 @@ func (l *listener) listenFast(at shm.Address, barred error) {
 		case at.Unix != "":
 			f.barred = errNoUnixFabric
 		default:
-			f.Listener = l.node.fabric.engine.Listen([]rdma.Protocol{native.Protocol{}}, at.TCP,
+			f.Listener = l.node.fabric.engine.Listen(l.served, at.TCP,
 				rdma.ListenOptions{V6Only: at.V6Only, Tenant: l.tenant, IWARP: l.allowsIWARP()})
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -13,6 +14,7 @@ type scope struct {
 	plain  Path // package net's, on this network
 	paths  []Path
 	tenant *quota.Group
+	served []rdma.Protocol // by a listener
 }
 
 func newScope(network string, node *Node, paths []Path, tenant *quota.Group) (s scope, err error) {

@@ -6,6 +6,9 @@ replace github.com/verbline/verbline => ../
 
 require (
 	github.com/prometheus/client_golang v1.25.0
+	github.com/redis/go-redis/v9 v9.24.1
+	github.com/tidwall/redcon v1.6.4
+	github.com/valkey-io/valkey-go v1.0.80
 	github.com/verbline/verbline v0.0.0
 	golang.org/x/sys v0.50.0
 	google.golang.org/grpc v1.86.0
@@ -18,6 +21,9 @@ require (
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect
 	github.com/prometheus/procfs v0.23.0 // indirect
+	github.com/tidwall/btree v1.1.0 // indirect
+	github.com/tidwall/match v1.1.1 // indirect
+	go.uber.org/atomic v1.12.0 // indirect
 	golang.org/x/net v0.64.0 // indirect
 	golang.org/x/sync v0.25.0 // indirect
 	golang.org/x/text v0.44.0 // indirect

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -18,7 +19,7 @@ import (
 )
 
 func newCatCommand() *cobra.Command {
-	var listen string
+	var listen, protocol string
 	cmd := &cobra.Command{
 		Use:   "cat {ADDR | --listen ADDR}",
 		Short: "Join standard input and output to one connection",
@@ -29,10 +30,15 @@ file if it has a slash.
 The end of input closes the sending half, and cat ends once both directions
 have. It does not wait for input from a terminal after a peer has sent data and
 finished. If it fails or is interrupted, the peer sees an error and not an end,
-except over a plain Unix socket.`,
+except over a plain Unix socket or the valkey protocol.
+
+With --protocol, the rdma path reaches programs that do not use Verbline: Valkey,
+or any program under librspreload.so. A listener takes a list. Valkey's protocol
+cannot close one half, so cat then goes on reading until the peer closes.`,
 		Example: `  verbline cat --listen :9000 > copy.img
   verbline cat 192.0.2.7:9000 < disk.img
-  tar c data | VERBLINE_PATHS=rdma verbline cat 192.0.2.7:9000    # no fallback`,
+  tar c data | VERBLINE_PATHS=rdma verbline cat 192.0.2.7:9000    # no fallback
+  printf 'PING\r\nQUIT\r\n' | verbline cat --protocol valkey 192.0.2.7:6379`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			addr, err := listenOrDial(listen, args)
@@ -42,14 +48,34 @@ except over a plain Unix socket.`,
 			if addr == "" {
 				return usagef("give an address to dial, or --listen ADDR")
 			}
-			return cat(cmd, addr, listen != "")
+			protocols, err := parseProtocols(protocol, listen != "")
+			if err != nil {
+				return err
+			}
+			return cat(cmd, addr, listen != "", protocols)
 		},
 	}
 	cmd.Flags().StringVarP(&listen, "listen", "l", "", "accept one connection on `ADDR`")
+	cmd.Flags().StringVar(&protocol, "protocol", "verbline", "speak `NAME` on the rdma path: verbline, valkey or rsocket")
 	return cmd
 }
 
-func cat(cmd *cobra.Command, addr string, listen bool) error {
+// parseProtocols reads the value of --protocol, which only a listener may make a list.
+func parseProtocols(list string, listen bool) (protocols []verbline.Protocol, _ error) {
+	for name := range strings.SplitSeq(list, ",") {
+		var p verbline.Protocol
+		if err := p.UnmarshalText([]byte(name)); err != nil {
+			return nil, usagef("--protocol: %v", err)
+		}
+		protocols = append(protocols, p)
+	}
+	if len(protocols) > 1 && !listen {
+		return nil, usagef("--protocol: a dialer speaks one protocol; only --listen takes a list")
+	}
+	return protocols, nil
+}
+
+func cat(cmd *cobra.Command, addr string, listen bool, protocols []verbline.Protocol) error {
 	network, err := networkOf(addr)
 	if err != nil {
 		return err
@@ -57,9 +83,9 @@ func cat(cmd *cobra.Command, addr string, listen bool) error {
 	ctx, stderr := cmd.Context(), cmd.ErrOrStderr()
 	var conn net.Conn
 	if listen {
-		conn, err = acceptOne(ctx, stderr, network, addr)
+		conn, err = acceptOne(ctx, stderr, network, addr, protocols)
 	} else {
-		conn, err = verbline.DialContext(ctx, network, addr)
+		conn, err = (&verbline.Dialer{Protocol: protocols[0]}).DialContext(ctx, network, addr)
 	}
 	if err != nil {
 		return err
@@ -78,8 +104,8 @@ func cat(cmd *cobra.Command, addr string, listen bool) error {
 	return conn.Close()
 }
 
-func acceptOne(ctx context.Context, stderr io.Writer, network, addr string) (net.Conn, error) {
-	ln, err := new(verbline.ListenConfig).Listen(ctx, network, addr)
+func acceptOne(ctx context.Context, stderr io.Writer, network, addr string, protocols []verbline.Protocol) (net.Conn, error) {
+	ln, err := (&verbline.ListenConfig{Protocols: protocols}).Listen(ctx, network, addr)
 	if err != nil {
 		return nil, err
 	}
@@ -125,7 +151,9 @@ func (t *transfer) run(ctx context.Context, stderr io.Writer) error {
 			err = ctx.Err() // Ctrl-C also ends whatever feeds a pipeline
 		}
 		if err == nil {
-			err = t.conn.CloseWrite()
+			if err = t.conn.CloseWrite(); errors.Is(err, errors.ErrUnsupported) {
+				err = nil // the peer is not told, and decides when the transfer ends
+			}
 		}
 		done <- err
 	}(sending)

@@ -4,6 +4,7 @@ package main
 
 import (
 	"crypto/rand"
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -71,6 +72,29 @@ func TestCatCarriesBothWaysAndHalfCloses(t *testing.T) {
 	}
 }
 
+func TestCatSpeaksOtherProtocols(t *testing.T) {
+	for _, protocol := range []string{"rsocket", "Valkey"} {
+		t.Run(protocol, func(t *testing.T) {
+			t.Parallel()
+			serverEnv, host := onSoftDevice()
+			clientEnv, _ := onSoftDevice()
+			server, addr := listening(t, serverEnv, "cat", "--protocol", "valkey, rsocket", "--listen", host+":0")
+			spawn(t, clientEnv, "cat", addr).Wait().Expect(t, exitFailure, "protocol")
+			client := spawn(t, clientEnv, "cat", "--protocol", protocol, addr)
+			_, err := io.WriteString(client.Stdin, "request\n")
+			must(t, errors.Join(err, client.Stdin.Close()))
+			server.Stdout.AwaitLine(t, "request")
+			_, err = io.WriteString(server.Stdin, "reply\n")
+			must(t, errors.Join(err, server.Stdin.Close()))
+			client.Stdout.AwaitLine(t, "reply")
+			if protocol == "Valkey" { // neither end has heard that the other's input has ended
+				must(t, server.Signal(os.Interrupt))
+			}
+			client.Wait().Expect(t, 0, "over rdma")
+		})
+	}
+}
+
 func TestInterruptedCatIsNoCleanEndForItsPeer(t *testing.T) {
 	for _, path := range []string{"shm", "tcp"} {
 		t.Run(path, func(t *testing.T) {
@@ -126,6 +150,8 @@ func TestCatRefuses(t *testing.T) {
 	execute(t, "cat", "9000").Expect(t, exitUsage, "not an address")
 	execute(t, "cat", "127.0.0.1:65536").Expect(t, exitUsage, "65535")
 	execute(t, "cat", "--listen", "127.0.0.1:0", "127.0.0.1:0").Expect(t, exitUsage, "not both")
+	execute(t, "cat", "--protocol", "redis", "127.0.0.1:0").Expect(t, exitUsage, `"redis" is not a protocol`)
+	execute(t, "cat", "--protocol", "valkey,rsocket", "127.0.0.1:0").Expect(t, exitUsage, "only --listen takes a list")
 	missing := filepath.Join(t.TempDir(), "s")
 	spawn(t, nil, "cat", missing).Wait().Expect(t, exitFailure, "no such file")
 	spawn(t, []string{"VERBLINE_PATHS=carrier-pigeon"}, "cat", missing).Wait().Expect(t, exitFailure, "VERBLINE_PATHS")
