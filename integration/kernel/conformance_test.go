@@ -29,6 +29,28 @@ func TestKernelConformance(t *testing.T) {
 	conform(t, node, l, l.Addr().String())
 }
 
+func TestKernelConformanceInOtherProtocols(t *testing.T) {
+	guest.RequireRoCE(t, "these protocols need WRITE WITH IMMEDIATE")
+	node := open(t, onlyRDMA)
+	config := verbline.ListenConfig{Node: node, Protocols: []verbline.Protocol{verbline.ProtocolValkey, verbline.ProtocolRsocket}}
+	l, err := config.Listen(t.Context(), "tcp", anyPort(guest.Local(t).Addr))
+	check(t, err)
+	for _, protocol := range config.Protocols {
+		t.Run(protocol.String(), func(t *testing.T) {
+			run := conntest.Run
+			if protocol == verbline.ProtocolValkey {
+				run = conntest.RunWithoutHalfClose
+			}
+			run(t, func(t *testing.T) (dialed, accepted net.Conn) {
+				dialed = dial(t, verbline.Dialer{Node: node, Protocol: protocol}, l.Addr().String(), verbline.PathRDMA)
+				accepted, err := l.Accept()
+				check(t, err)
+				return dialed, accepted
+			})
+		})
+	}
+}
+
 // The suite needs both ends in one process, so a relay in the other guest joins
 // two connections, each of which has one end there.
 func TestKernelConformanceAcrossProcesses(t *testing.T) {
