@@ -120,6 +120,9 @@ func measureRows(ctx context.Context, rows []row, p plan) (rep report, err error
 			return rep, err
 		}
 	}
+	if slices.ContainsFunc(trialsOf(rows), func(t *trial) bool { return t.peer == valkeyPrograms }) {
+		buildValkey(ctx)
+	}
 	host, guests := p, p
 	guests.Profile = ""
 	rep = newReport(p)

@@ -108,22 +108,30 @@ func guestsCommand(ctx context.Context, p plan) (*exec.Cmd, error) {
 	if err != nil {
 		return nil, err
 	}
+	script, err := findScript("guest")
+	if err != nil {
+		return nil, err
+	}
+	quote := func(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
+	cmd := program(ctx, script,
+		roleVariable+"=guest1 "+quote(path)+" "+quote(p.encode()),
+		roleVariable+"=guest2 "+quote(path))
+	limit := 2*time.Minute + time.Duration(p.Rounds*len(p.Trials))*(time.Minute+4*guestStretch*p.Length)
+	cmd.Env = append(os.Environ(), fmt.Sprintf("GUEST_SECONDS=%.0f", limit.Seconds()))
+	fmt.Fprintln(os.Stderr, "measuring in two guests, which report when they have finished")
+	return cmd, nil
+}
+
+// findScript returns the path of one of the repository's scripts.
+func findScript(name string) (string, error) {
 	dir, err := os.Getwd()
 	for ; err == nil && dir != "/"; dir = filepath.Dir(dir) {
-		script := filepath.Join(dir, "scripts", "guest")
-		if _, err := os.Stat(script); err != nil {
-			continue
+		script := filepath.Join(dir, "scripts", name)
+		if _, err := os.Stat(script); err == nil {
+			return script, nil
 		}
-		quote := func(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
-		cmd := program(ctx, script,
-			roleVariable+"=guest1 "+quote(path)+" "+quote(p.encode()),
-			roleVariable+"=guest2 "+quote(path))
-		limit := 2*time.Minute + time.Duration(p.Rounds*len(p.Trials))*(time.Minute+4*guestStretch*p.Length)
-		cmd.Env = append(os.Environ(), fmt.Sprintf("GUEST_SECONDS=%.0f", limit.Seconds()))
-		fmt.Fprintln(os.Stderr, "measuring in two guests, which report when they have finished")
-		return cmd, nil
 	}
-	return nil, errors.Join(errors.New("-guests needs scripts/guest: run it inside the repository"), err)
+	return "", errors.Join(fmt.Errorf("-guests needs scripts/%s: run it inside the repository", name), err)
 }
 
 func inFirstGuest(ctx context.Context, encodedPlan string) error {

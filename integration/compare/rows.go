@@ -59,6 +59,7 @@ func table() []row {
 	l.connections()
 	l.steadyState()
 	l.guests()
+	l.otherProtocols()
 	return l
 }
 

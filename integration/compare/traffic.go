@@ -41,7 +41,7 @@ func overPath(path verbline.Path, work string, server func(*end, net.Listener), 
 		if _, err := e.open(path); err != nil {
 			return nil, err
 		}
-		return client(e, bench.Route{Node: e.node, Path: path, Addr: addr})
+		return client(e, bench.Route{Node: e.node, Path: path, Addr: addr, Protocol: t.protocol})
 	}
 	return t
 }

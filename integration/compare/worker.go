@@ -36,6 +36,8 @@ type trial struct {
 	hogs    bool  // each end has a CPU-bound goroutine for every CPU
 	pooled  bool  // a round has too few calls for a p99 of its own
 	guests  bool  // runs between two guests
+
+	protocol verbline.Protocol // of the rdma path
 }
 
 type measurement func() (bench.Sample, error)
@@ -175,7 +177,7 @@ func (e *end) hog() {
 
 // open gives this end a Node for the path, and returns where it would listen.
 func (e *end) open(path verbline.Path) (at bench.Endpoint, err error) {
-	at = bench.Endpoint{Path: path, Host: netip.MustParseAddr("127.0.0.1")}
+	at = bench.Endpoint{Path: path, Host: netip.MustParseAddr("127.0.0.1"), Protocol: e.trial.protocol}
 	if e.trial.guests {
 		at.Host = netip.MustParseAddr(secondGuest)
 	} else if path == verbline.PathRDMA {

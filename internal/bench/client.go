@@ -18,6 +18,8 @@ type Route struct {
 	Node *verbline.Node
 	Path verbline.Path
 	Addr string
+	// Protocol is what the rdma path speaks.
+	Protocol verbline.Protocol
 }
 
 // Dial connects by the route's path alone. TCP and Unix sockets are package
@@ -26,7 +28,7 @@ func (r Route) Dial(ctx context.Context) (net.Conn, error) {
 	if r.Path == verbline.PathTCP || r.Path == verbline.PathUnix {
 		return new(net.Dialer).DialContext(ctx, r.Path.String(), r.Addr)
 	}
-	dialer := verbline.Dialer{Node: r.Node, Paths: []verbline.Path{r.Path}}
+	dialer := verbline.Dialer{Node: r.Node, Paths: []verbline.Path{r.Path}, Protocol: r.Protocol}
 	return dialer.DialContext(ctx, "tcp", r.Addr)
 }
 

@@ -34,6 +34,7 @@ type Endpoint struct {
 	Path     verbline.Path
 	Host     netip.Addr // unused by Unix sockets
 	Software bool       // run the software device on Host
+	Protocol verbline.Protocol
 }
 
 // RandomLoopback returns an address in 127.0.0.0/8. The software device's port
@@ -69,7 +70,7 @@ func (e Endpoint) Listen(ctx context.Context, node *verbline.Node) (net.Listener
 		}
 		return new(net.ListenConfig).Listen(ctx, "unix", addr)
 	}
-	config := verbline.ListenConfig{Node: node}
+	config := verbline.ListenConfig{Node: node, Protocols: []verbline.Protocol{e.Protocol}}
 	return config.Listen(ctx, "tcp", addr)
 }
 
@@ -118,7 +119,7 @@ func Local(ctx context.Context, node *verbline.Node, launch Launcher, o Options)
 		loopback(verbline.PathSHM),
 		{"rdma on an adapter", verbline.PathRDMA, adapter},
 		{"rdma on the software device", verbline.PathRDMA, func() (subject, error) {
-			return pair(Endpoint{verbline.PathRDMA, RandomLoopback(), true}, Endpoint{verbline.PathRDMA, RandomLoopback(), true})
+			return pair(Endpoint{Path: verbline.PathRDMA, Host: RandomLoopback(), Software: true}, Endpoint{Path: verbline.PathRDMA, Host: RandomLoopback(), Software: true})
 		}},
 	}, func(a attempt) bool { return !o.allows(node, a.path) })
 	return o.interleave(ctx, began, append(attempts, loopback(verbline.PathTCP), loopback(verbline.PathUnix)))

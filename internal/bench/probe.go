@@ -52,7 +52,7 @@ func Against(ctx context.Context, node *verbline.Node, addr string, o Options) (
 	for _, path := range []verbline.Path{verbline.PathSHM, verbline.PathRDMA, verbline.PathTCP} {
 		if o.allows(node, path) {
 			attempts = append(attempts, attempt{path.String(), path, func() (subject, error) {
-				return Route{node, path, addr}.subject(ctx)
+				return Route{Node: node, Path: path, Addr: addr}.subject(ctx)
 			}})
 		}
 	}

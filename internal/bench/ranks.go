@@ -85,7 +85,7 @@ func (r rankSet) join(ctx context.Context, path verbline.Path) (subject, error) 
 	}
 	err = r.each(ctx, func(wanted context.Context, rank int, child *Child) error {
 		o := shared
-		o.Rank, o.Endpoint = rank, Endpoint{path, master, label.Software}
+		o.Rank, o.Endpoint = rank, Endpoint{Path: path, Host: master, Software: label.Software}
 		if o.Software && rank > 0 {
 			o.Host = RandomLoopback()
 		}
