@@ -29,7 +29,7 @@ type QP interface {
 	Close() error
 }
 
-// ECE, for enhanced connection establishment, is a vendor's options that two
+// ECE (enhanced connection establishment) is a vendor's options that two
 // adapters negotiate as they connect. The zero value is none.
 type ECE struct{ Vendor, Options uint32 }
 

@@ -102,12 +102,12 @@ func (f *cmFile) writeLocked(message []byte, call *blockingCall) error {
 	defer call.runsOn(0)
 	call.runsOn(unix.Gettid())
 	err := f.writeOnce(message)
-	for err == unix.EINTR {
+	for errors.Is(err, unix.EINTR) {
 		err = f.writeOnce(message)
 	}
 	// Binding a low port gives EACCES too. The kernel checks the credentials
 	// before the length, so a message that is too short tells the two apart.
-	if err == unix.EACCES && f.writeOnce(message[:1]) == unix.EACCES {
+	if errors.Is(err, unix.EACCES) && errors.Is(f.writeOnce(message[:1]), unix.EACCES) {
 		return errCredentials
 	}
 	return err
