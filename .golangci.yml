@@ -26,7 +26,7 @@ linters:
         # Imports point down. The layers follow, from the bottom up, as docs/architecture.md draws them.
         # Leaves know nothing of connections.
         leaves:
-          files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/envvar/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]
+          files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/envvar/**", "**/internal/roundtrip/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]
           list-mode: strict
           allow:
             - $gostd
@@ -53,6 +53,7 @@ linters:
             - *x
             - *units
             - *sys
+            - &roundtrip github.com/verbline/verbline/internal/roundtrip
             - &hostaddr github.com/verbline/verbline/internal/hostaddr
             - &pool github.com/verbline/verbline/internal/pool
             - &verbs github.com/verbline/verbline/internal/verbs$
@@ -106,6 +107,7 @@ linters:
             - *report
             - *link
             - *verbs
+            - *roundtrip
             - &rdma github.com/verbline/verbline/internal/rdma$
             - &rdma-onesided github.com/verbline/verbline/internal/rdma/onesided
             - &rdma-immediate github.com/verbline/verbline/internal/rdma/immediate

@@ -30,6 +30,7 @@ type conn struct {
 	ackDue     bool // a frame is due, even if it has nothing to say
 	queue      sendQueue
 	keepalive  keepalive
+	tail       tailWatch
 	operations onesided.Queue
 }
 

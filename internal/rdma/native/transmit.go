@@ -50,6 +50,7 @@ func (c *conn) transmit() {
 	}
 	c.queueProbe()
 	c.PostSends()
+	c.watchTail()
 	if !c.tx.unsent() || c.rx.closed {
 		c.StopPolled()
 	}
@@ -163,7 +164,7 @@ func (c *conn) queueFrame(h header, payload ...[]byte) {
 	if h.kind == frameWritten {
 		r.kind = requestWritten
 	}
-	signal := r.last || h.kind == frameWritten || h.kind == frameEnd
+	signal := h.kind != frameData // so that the loss of a lone one shows: see tail.go
 	if (h.kind == frameData || h.kind == frameWritten) && !h.partial {
 		signal = c.signalWrite() || signal
 	}
@@ -172,6 +173,7 @@ func (c *conn) queueFrame(h header, payload ...[]byte) {
 
 // Sent implements rdma.Session.
 func (c *conn) Sent(sequence uint32) {
+	c.tail.completed(sequence)
 	for r, ok := c.queue.Pop(sequence); ok; r, ok = c.queue.Pop(sequence) {
 		switch r.kind {
 		case requestWrite:

@@ -148,6 +148,7 @@ func (c *conn) put(head, p []byte) bool {
 	tx.post(n, false)
 	c.queueFrame(header{kind: frameData, length: uint32(n)}, head, p)
 	c.PostSends()
+	c.watchTail()
 	return true
 }
 

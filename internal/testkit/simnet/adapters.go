@@ -14,13 +14,13 @@ import (
 var Adapters = map[string]Profile{
 	// ConnectX on InfiniBand. The limits are the firmware's (K hw/mlx5/main.c,
 	// mlx5_ib_query_device). Its queues are pinned: see queueBytes.
-	"mlx5": {Driver: "mlx5_core", InfiniBand: true},
+	"mlx5": {Driver: "mlx5_core", FixedTimer: true, InfiniBand: true},
 
 	// Broadcom NetXtreme on RoCE. K hw/bnxt_re/qplib_fp.h has the inline limit and
 	// qplib_sp.h the READ depth. Atomics depend on the PCIe root port (ib_verbs.c,
 	// bnxt_re_query_device). RC providers/bnxt_re/verbs.c, bnxt_re_resize_cq, frees
 	// the live ring if the kernel refuses, so the driver never resizes.
-	"bnxt_re": {Driver: "bnxt_en", MaxInline: 96, ResponderResources: 126, InitiatorDepth: 126, NoAtomics: true, NoResize: true, MTU: 1024},
+	"bnxt_re": {Driver: "bnxt_en", FixedTimer: true, MaxInline: 96, ResponderResources: 126, InitiatorDepth: 126, NoAtomics: true, NoResize: true, MTU: 1024},
 
 	// Intel E810 in iWARP mode. K hw/irdma/user.h has the inline and CQ limits,
 	// icrdma_hw.h the READ depths and defs.h the queue depth. irdma_query_device
@@ -41,7 +41,7 @@ var Adapters = map[string]Profile{
 	// Omni-Path. K hw/hfi1/verbs.c has the limits, and rvt_create_qp in
 	// sw/rdmavt/qp.c grants no inline data whatever is asked.
 	"hfi1": {
-		Driver: "hfi1", InfiniBand: true, MaxInline: None, TrimInline: true, MaxCQEntries: 0x2fffff, MaxQPRequests: 0x3fff,
+		Driver: "hfi1", FixedTimer: true, InfiniBand: true, MaxInline: None, TrimInline: true, MaxCQEntries: 0x2fffff, MaxQPRequests: 0x3fff,
 		ResponderResources: 16, InitiatorDepth: 128, NoResize: true,
 	},
 }

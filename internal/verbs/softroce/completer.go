@@ -35,6 +35,9 @@ func (q *qp) handleResponse(p *wire.Packet) {
 	case p.Syndrome&wire.SyndromeKind != 0:
 		q.d.counts[malformedPackets]++
 	}
+	if q.state == verbs.StateRTS {
+		q.resendRest()
+	}
 	q.schedule()
 }
 
@@ -58,6 +61,7 @@ func (q *qp) advance(acked uint64) {
 	if s := q.sends.at(q.sends.head); acked == s.end {
 		if s.Unhurried { // no traffic will follow, so the timer would only fire in vain
 			o.timer.stop()
+			o.early.timer.stop()
 		}
 		q.completeSend(verbs.Success)
 	}
@@ -74,6 +78,7 @@ func (q *qp) advance(acked uint64) {
 	if o.next > acked && o.ackTimeout != 0 {
 		o.timer.set(o.ackTimeout)
 	}
+	q.progressed()
 	q.recharge()
 }
 
@@ -178,5 +183,7 @@ func (q *qp) goBack() {
 	o.next, o.cursor = o.acked, q.sends.head
 	o.fetches.truncate(0)
 	o.timer.clear()
+	o.early.timer.clear()
+	o.early.timed, o.early.resent = 0, 0
 	q.recharge()
 }

@@ -16,6 +16,7 @@ const (
 	rnrNaksSent
 	rnrNaksReceived
 	ackTimeouts
+	earlyResends
 	retries
 	resentPackets
 	retriesExceeded
@@ -39,6 +40,7 @@ var counterNames = [counterCount]string{
 	rnrNaksSent:           "send_rnr_err",
 	rnrNaksReceived:       "rcvd_rnr_err",
 	ackTimeouts:           "local_ack_timeout_err",
+	earlyResends:          "early_resends",
 	retries:               "completer_retry_err",
 	resentPackets:         "resent_pkts",
 	retriesExceeded:       "retry_exceeded_err",

@@ -31,6 +31,8 @@ type Profile struct {
 
 	// TrimInline grants MaxInline to a QP that asks for more, in place of EINVAL.
 	TrimInline bool
+	// FixedTimer sends a packet again only on a NAK or the ACK timeout, as most adapters do.
+	FixedTimer bool
 	NoResize   bool
 	NoAtomics  bool
 

@@ -65,6 +65,7 @@ func (p *pd) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q.receives.slots = make([]verbs.RecvRequest, config.RecvDepth)
 	q.inlineData = make([]byte, config.SendDepth*q.inline)
 	q.out.timer = timer{d: d, expired: q.timedOut}
+	q.out.early.timer = timer{d: d, expired: q.resendEarly}
 	q.in.pacer = timer{d: d, expired: q.respond}
 
 	d.mu.Lock()
@@ -210,6 +211,7 @@ func (q *qp) disconnect() {
 		return
 	}
 	q.out.timer.stop()
+	q.out.early.timer.stop()
 	q.in.pacer.stop()
 	q.in.replies.truncate(0)
 	q.peer.leave(q)

@@ -3,6 +3,7 @@ package softroce
 import (
 	"time"
 
+	"github.com/verbline/verbline/internal/roundtrip"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
 )
@@ -27,7 +28,8 @@ type requester struct {
 	writtenOff uint64 // packets before this one are not
 	waiting    bool   // listed in peer.waiting
 
-	timer                   timer         // the ACK timer or, while paused, the RNR timer
+	timer                   timer // the ACK timer or, while paused, the RNR timer
+	early                   earlyResend
 	ackTimeout              time.Duration // 0 is no timer
 	retryCount, retriesLeft uint8
 	rnrCount, rnrLeft       uint8
@@ -53,6 +55,7 @@ func (q *qp) startRequester(a *verbs.QPAttr) {
 	o.retryCount, o.retriesLeft = a.RetryCount, a.RetryCount
 	o.rnrCount, o.rnrLeft = a.RNRRetryCount, a.RNRRetryCount
 	o.paused, o.probing, o.recovering = false, false, false
+	o.early.trips, o.early.timed, o.early.resent = roundtrip.Estimator{}, 0, 0
 }
 
 // room is the number of packets that the QP's own window has left.
@@ -93,11 +96,13 @@ func (q *qp) sendRequests() {
 		if o.next < o.sent {
 			q.d.counts[resentPackets]++
 		}
+		first, answered := o.next, true
 		if s.fetches() {
 			q.sendFetch(s)
 		} else {
-			q.sendData(s, mem, room == 1)
+			answered = q.sendData(s, mem, room == 1)
 		}
+		q.watch(answered && first == o.sent, first)
 		o.sent = max(o.sent, o.next)
 		if o.next == s.end {
 			o.cursor++
@@ -135,7 +140,7 @@ func (q *qp) segment(mem []byte, i uint64) []byte {
 
 // sendData sends the next packet of a SEND or a WRITE. A responder answers
 // only when asked, so the packet that fills a window has to ask.
-func (q *qp) sendData(s *send, mem []byte, fillsWindow bool) {
+func (q *qp) sendData(s *send, mem []byte, fillsWindow bool) (asks bool) {
 	o, opcodes := &q.out, &sendOpcodes
 	switch s.Opcode {
 	case verbs.Write:
@@ -144,14 +149,16 @@ func (q *qp) sendData(s *send, mem []byte, fillsWindow bool) {
 		opcodes = &immediateOpcodes
 	}
 	i, last := o.next-s.first, o.next+1 == s.end
+	asks = last || fillsWindow || (i+1)%(o.window/4) == 0
 	q.transmit(&wire.Packet{
 		Opcode:     opcodes[position(i == 0, last)],
 		PSN:        uint32(o.next),
-		AckRequest: last || fillsWindow || (i+1)%(o.window/4) == 0,
+		AckRequest: asks,
 		Addr:       s.RemoteAddr, RKey: s.RKey, Length: s.Local.Length, Immediate: s.Immediate,
 		Payload: q.segment(mem, i),
 	})
 	o.next++
+	return asks
 }
 
 // sendFetch sends an atomic, or asks for the next piece of a READ. Nothing

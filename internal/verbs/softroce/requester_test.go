@@ -387,3 +387,57 @@ func TestWindowsAreSharedByPeer(t *testing.T) {
 		}
 	})
 }
+
+// measured gives the QP one round trip of 1 ms, so that it resends after 4 ms.
+func (s *script) measured() {
+	s.post(verbs.Send, 1)
+	time.Sleep(time.Millisecond)
+	s.hear(ack(100, wire.SyndromeAck))
+	s.wantPSNs(100)
+	s.wantStatuses(verbs.Success)
+}
+
+func TestLateAcknowledgementDrawsOnePacket(t *testing.T) {
+	scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
+		s.measured()
+		s.post(verbs.Send, 3*mtu)
+		s.wantPSNs(101, 102, 103)
+		for _, wait := range []time.Duration{4, 8, 16} {
+			time.Sleep(wait*time.Millisecond - 1)
+			s.wantPSNs()
+			time.Sleep(time.Nanosecond)
+			if p := s.wantPSNs(101)[0]; !p.AckRequest {
+				t.Error("the packet asks for no acknowledgement")
+			}
+		}
+		s.hear(ack(101, wire.SyndromeAck))
+		s.wantPSNs(102, 103)
+		s.hear(ack(103, wire.SyndromeAck))
+		s.wantStatuses(verbs.Success)
+
+		// Those packets were repeated, so they gave no sample, and the wait stays long.
+		s.post(verbs.Send, 1)
+		time.Sleep(31 * time.Millisecond)
+		s.wantPSNs(104)
+	})
+}
+
+func TestEarlyResendsSpendNoRetry(t *testing.T) {
+	for _, c := range []struct {
+		profile simnet.Profile
+		retries uint8
+		early   uint64
+	}{{simnet.Profile{}, 7, 8}, {simnet.Profile{}, 0, 0}, {simnet.Profile{FixedTimer: true}, 7, 0}} {
+		attr := terms(mtu)
+		attr.RetryCount = c.retries
+		scripted(t, c.profile, attr, func(t *testing.T, s *script) {
+			s.measured()
+			start := time.Now()
+			s.post(verbs.Send, 1)
+			if s.expect(verbs.RetryExceeded); time.Since(start) != time.Duration(c.retries+1)*softroce.Timeout(17) {
+				t.Errorf("%+v: failed after %v", c, time.Since(start))
+			}
+			s.wantCount("early_resends", c.early)
+		})
+	}
+}

@@ -209,7 +209,7 @@ func TestSocketTakesAnySourcePortAndID(t *testing.T) {
 }
 
 func TestManyQPsDoNotOverrunTheReceiver(t *testing.T) {
-	a, b := socketHost(t), socketHost(t)
+	a, b := newHost(t, must(simnet.OnSocket(loopbackAddr(), simnet.Profile{FixedTimer: true}))), socketHost(t)
 	const qps = 64
 	attr := terms(4096)
 	attr.AckTimeout = 22

@@ -1,0 +1,68 @@
+package native
+
+import (
+	"net/netip"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	. "github.com/verbline/verbline/internal/testkit/rdmatest"
+	"github.com/verbline/verbline/internal/testkit/simnet"
+	"github.com/verbline/verbline/internal/verbs/softroce/wire"
+)
+
+// fixedTimer is a device that, like an adapter, sends again only on a NAK or its ACK timeout.
+var fixedTimer = Both(simnet.Profile{FixedTimer: true})
+
+func call(t *testing.T, a, b End, size int) {
+	t.Helper()
+	Transfer(t, a, b, size)
+	Transfer(t, b, a, size)
+}
+
+// Whichever packet of a run of calls is lost, nobody waits for the ACK timeout.
+func TestOneLostPacketCostsMilliseconds(t *testing.T) {
+	for _, c := range []struct{ size, warm, packets int }{{64, 2, 60}, {64, 2 * signaledWrites, 20}, {16 << 10, 1, 120}} {
+		for victim := range int32(c.packets) {
+			Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+				w.Network.SetFaults(simnet.Faults{Delay: 5 * time.Microsecond})
+				a, b := w.Pair()
+				for range c.warm {
+					call(t, a, b, c.size)
+				}
+				var seen atomic.Int32
+				w.Network.SetFilter(func(_, _ netip.Addr, _ *wire.Packet) bool { return seen.Add(1) != victim+1 })
+				began := time.Now()
+				for seen.Load() <= victim {
+					call(t, a, b, c.size)
+				}
+				if call(t, a, b, c.size); time.Since(began) > 20*time.Millisecond {
+					t.Errorf("%+v: losing packet %d cost %v", c, victim, time.Since(began))
+				}
+			})
+		}
+	}
+}
+
+func TestHealthyLinkIsNotProbed(t *testing.T) {
+	for _, delay := range []time.Duration{5 * time.Microsecond, 20 * time.Millisecond} {
+		Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+			w.Network.SetFaults(simnet.Faults{Delay: delay})
+			a, b := w.Pair()
+			var reads atomic.Int32
+			w.Network.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool {
+				if p.Opcode == wire.ReadRequest {
+					reads.Add(1)
+				}
+				return true
+			})
+			for range 30 {
+				call(t, a, b, 64)
+				Pass(10 * time.Millisecond)
+			}
+			if n := reads.Load(); n != 0 {
+				t.Errorf("%d probes with a delay of %v", n, delay)
+			}
+		})
+	}
+}
