@@ -115,10 +115,11 @@ func TestOperationsDoNotAllocate(t *testing.T) {
 	a, b := w.Pair()
 	_, remote := Register(t, b, 4096, link.PeerRead)
 	_, local := Register(t, a, 4096, link.Sink)
+	fabric := a.Fabric()
 	done := make(chan error, 1)
 	op := link.Operation{Verb: link.Read, Local: local, Remote: remote.Key(), Length: 4096, Done: func(err error) { done <- err }}
 	if n := testing.AllocsPerRun(500, func() {
-		Check(t, a.Fabric().Start(&op))
+		Check(t, fabric.Start(&op))
 		Check(t, <-done)
 	}); n != 0 {
 		t.Errorf("%v allocations for a READ", n)
