@@ -189,7 +189,8 @@ func TestBytesAreCounted(t *testing.T) {
 		exchange(t, a, b, make([]byte, 1000))
 		want := verbline.PathStats{Path: path, Dials: 1, Accepts: 1, Open: 2, BytesRead: 1000, BytesWritten: 1000}
 		for _, c := range []net.Conn{a, b, nil} {
-			if got := s.Stats().Paths[path-1]; got != want {
+			got := s.Stats().Paths[path-1]
+			if got.SendQueue = 0; got != want { // an RDMA reader reports its progress later
 				t.Errorf("got %+v, want %+v", got, want)
 			}
 			if want.Open--; c != nil {
