@@ -7,7 +7,7 @@ MODULES := . integration
 POLLING = $$(go list -test -f '{{$$p := .ForTest}}{{if $$p}}{{range .Deps}}{{$$p}} {{.}}{{"\n"}}{{end}}{{end}}' ./... | \
 	awk '$$2 ~ /internal\/wait$$/ {print $$1}' | sort -u) ./internal/wait
 
-.PHONY: help test race lint lint-scripts cross test-procs test-compat test-integration test-kernel test-kernel-long test-arm64 soak compare dist test-dist ci
+.PHONY: help test race lint lint-scripts cross test-procs test-compat test-integration test-kernel test-kernel-siw test-kernel-long test-arm64 soak compare dist test-dist ci
 
 # The suites compete for cores, and the guests' timers notice.
 .NOTPARALLEL:
@@ -51,8 +51,14 @@ test-compat: ## this tree against each release in integration/compat/releases.tx
 test-kernel: ## the tests on the kernel's RDMA stack, in two guests
 	scripts/test-kernel
 
-test-kernel-long: ## the same, with the long cases
+# The suites of the driver, of connections and of Channels, and files through `verbline cat`.
+test-kernel-siw: ## the main kernel tests on Soft-iWARP
+	GUEST_DRIVER=siw scripts/test-kernel -run 'Kernel(Suite|Conformance|TwoHosts|RemoteAccess|Cat)$$' \
+		./internal/verbs/ibverbs ./internal/rdma ./internal/channel ./integration/kernel
+
+test-kernel-long: test-kernel-siw ## those, then every kernel test with the long cases, then every one on Linux 6.1
 	VERBLINE_TEST_LONG=1 scripts/test-kernel
+	KERNEL_PACKAGE=linux-image-amd64 scripts/test-kernel
 
 # qemu-user ignores the request to free pages, and the search of a model does not depend on the CPU.
 test-arm64: ## the shared-memory tests built for arm64, under qemu-user

@@ -26,7 +26,7 @@ jobs:
           - test race test-arm64
           - test-procs test-compat
           - test-integration soak DURATION=30s
-          - test-kernel
+          - test-kernel test-kernel-siw
     # The guests boot Debian's kernel, and integration/ makes network namespaces.
     container:
       image: golang:1.26-bookworm

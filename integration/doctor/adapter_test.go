@@ -14,9 +14,8 @@ import (
 
 // Both ends run as a first user would: without root, and under the usual memlock limit.
 func TestKernelDoctorSelfTest(t *testing.T) {
-	const asks = "VERBLINE_PATHS=shm,rdma" // for iWARP
 	expectPassed := func(t *testing.T, args ...string) {
-		report := examine(t, command(t, args...).Env(asks).Unprivileged(8<<20), 0, true)
+		report := examine(t, command(t, args...).Env("VERBLINE_IWARP=1").Unprivileged(8<<20), 0, true)
 		if s := report.System; s.Kernel == "" || !strings.HasPrefix(s.Library, "libibverbs.so.1.") || len(report.Test.Runs) != 1 {
 			t.Fatalf("%+v, %+v", s, report.Test)
 		}
@@ -35,7 +34,7 @@ func TestKernelDoctorSelfTest(t *testing.T) {
 	peer := guest.Peer(t)
 	t.Run("alone", func(t *testing.T) { expectPassed(t, "--test") })
 	t.Run("against bench", func(t *testing.T) {
-		server := peer.Start(t, guest.Exec(guest.Binary(t), "bench", "--listen", peer.Addr.String()+":0").Env(asks).Unprivileged(8<<20))
+		server := peer.Start(t, guest.Exec(guest.Binary(t), "bench", "--listen", peer.Addr.String()+":0").Env("VERBLINE_PATHS=rdma").Unprivileged(8<<20))
 		expectPassed(t, "--test", strings.Fields(server.Await(t, "listening on"))[0])
 	})
 }

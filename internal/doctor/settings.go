@@ -43,11 +43,14 @@ func (e *exam) checkIWARP() []Check {
 		return nil
 	case !e.asksForIWARP():
 		return []Check{check("iwarp", Warning, "programs do not use %s, because iWARP shares its ports with TCP and must be asked for; "+
-			"set VERBLINE_PATHS=shm,rdma at both ends to use it with no fallback; "+
+			"set VERBLINE_PATHS=rdma at both ends to use it with no fallback; "+
 			"or set VERBLINE_IWARP=1 to keep TCP too, and run iwpmd on every host", names)}
 	case e.allows(verbline.PathTCP):
 		return []Check{check("iwarp", Note, "programs use %s beside TCP, as VERBLINE_IWARP asks; "+
 			"run iwpmd on every host that they dial, or its TCP servers receive iWARP's handshake", names)}
+	case e.allows(verbline.PathSHM):
+		return []Check{check("iwarp", Note, "programs use %s, but a listener that allows shm holds its TCP port, which siw and erdma need; "+
+			"if a server does not listen over rdma, give it VERBLINE_PATHS=rdma", names)}
 	}
 	return []Check{check("iwarp", OK, "programs use %s, since VERBLINE_PATHS leaves out tcp", names)}
 }

@@ -17,9 +17,10 @@ func TestDoctorSaysHowToAskForIWARP(t *testing.T) {
 		e := exam{Report: Report{Devices: []Device{{Name: "irdma0", Transport: transport}}}, config: openNode(t, config).Config()}
 		return e.checkIWARP()
 	}
-	expectCheck(t, checks(iWARP, verbline.Config{}), "iwarp", Warning, "irdma0", "VERBLINE_PATHS=shm,rdma", "VERBLINE_IWARP=1")
+	expectCheck(t, checks(iWARP, verbline.Config{}), "iwarp", Warning, "irdma0", "VERBLINE_PATHS=rdma", "VERBLINE_IWARP=1")
 	expectCheck(t, checks(iWARP, verbline.Config{IWARP: true}), "iwarp", Note, "iwpmd")
 	expectCheck(t, checks(iWARP, verbline.Config{Paths: []verbline.Path{fabric}}), "iwarp", OK)
+	expectCheck(t, checks(iWARP, verbline.Config{Paths: []verbline.Path{shm, fabric}}), "iwarp", Note, "holds its TCP port")
 	if got := checks(roce, verbline.Config{}); got != nil {
 		t.Errorf("on RoCE: %+v", got)
 	}

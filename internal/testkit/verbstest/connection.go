@@ -139,6 +139,8 @@ func testBind(t *testing.T, a, b *end) {
 			t.Errorf("binding %v beside %v: %v, want EADDRINUSE", again, addr, err)
 		}
 	}
+	device := own(b.Driver.Open(must(first.Route())(t).Device))(t)
+	transport := device.Info().Transport
 	check(t, first.Close())
 
 	second := b.newID()
@@ -150,7 +152,7 @@ func testBind(t *testing.T, a, b *end) {
 	if err := b.newID().Bind(addr, false); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("binding %v beside %v: %v, want EADDRINUSE", addr, wildcard, err)
 	}
-	if b.iwarp() {
+	if transport == verbs.IWARP {
 		return // there a listener on :: takes no IPv4 request
 	}
 	a.request(addr)
