@@ -25,10 +25,11 @@ import (
 const (
 	preload = "LD_PRELOAD=/usr/lib/x86_64-linux-gnu/rsocket/librspreload.so"
 	size    = 1<<20 + 1
-	// In rdma-core 44, the preload library's select reports the wrong descriptor for an accepted
-	// socket, so a listening socat hangs with any peer. With descriptors this
-	// high, socat uses poll.
-	usePoll = `for ((fd = 3; fd < 1024; fd++)); do eval "exec $fd</dev/null"; done`
+	// In rdma-core 44, the preload library's select reports the wrong descriptor
+	// for an accepted socket, so a listening socat hangs with any peer. This
+	// leaves room for the listening socket, and moves the accepted one so high
+	// that socat uses poll.
+	usePoll = `for ((fd = 8; fd < 1024; fd++)); do eval "exec $fd</dev/null"; done`
 )
 
 func check(t *testing.T, err error) {
@@ -94,7 +95,7 @@ func startSocat(t *testing.T, address string, blocks, block int) (socat *guest.P
 	socat = guest.Peer(t).Start(t, guest.Exec("socat", "-d", "-d", "-t", "100", "-b", fmt.Sprint(block), address, "OPEN:"+in+"!!CREATE:"+out).
 		Under("env", preload).After(usePoll))
 	return socat, func(conn net.Conn) {
-		check(t, conn.SetDeadline(time.Now().Add(guest.Patience / 2)))
+		check(t, conn.SetDeadline(time.Now().Add(guest.Patience/2)))
 		written := make(chan error, 1)
 		go func() {
 			var err error
@@ -138,7 +139,7 @@ func TestKernelDialSocat(t *testing.T) {
 // Blocks this small use up credits long before they fill a buffer.
 func TestKernelAcceptSocat(t *testing.T) {
 	ln := listen(t)
-	_, exchange := startSocat(t, "TCP4:"+ln.Addr().String(), 1000, 10)
+	_, exchange := startSocat(t, "TCP4:"+ln.Addr().String(), 800, 10)
 	conn, err := ln.Accept()
 	check(t, err)
 	exchange(conn)

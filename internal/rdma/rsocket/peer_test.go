@@ -200,11 +200,17 @@ func TestDataAfterTheEndIsRefused(t *testing.T) {
 	})
 }
 
+// The peer takes no messages, so our send queue fills up, and no more credit is given.
 func TestDataWithoutCreditIsRefused(t *testing.T) {
-	c := newCredits(2)
-	if c.use() != nil || c.use() != nil || c.use() == nil {
-		t.Errorf("two credits allowed %d messages", c.count)
-	}
+	Simulate(t, Options{Client: simnet.Profile{MaxQPRequests: 16}}, func(t *testing.T, w *World) {
+		p := connect(t, w, usual)
+		for range 2 * peerCredits * int(p.theirs.credits) {
+			p.send(1, "x")
+			Pass(time.Microsecond)
+		}
+		_, err := io.Copy(io.Discard, p.ours)
+		WantError(t, err, syscall.EPROTO, "beyond its credit limit")
+	})
 }
 
 func TestWrongGreetingIsRefusedByBothSides(t *testing.T) {

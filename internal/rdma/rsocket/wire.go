@@ -17,7 +17,7 @@ const (
 	typeCredit  = 4 << 29 // the low 16 bits are the new limit
 	typeControl = 7 << 29
 
-	controlDisconnect = typeControl | 0
+	controlDisconnect = typeControl
 	controlKeepalive  = typeControl | 1
 	controlShutdown   = typeControl | 2
 )
