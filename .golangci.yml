@@ -109,6 +109,8 @@ linters:
             - *verbs
             - *roundtrip
             - &rdma github.com/verbline/verbline/internal/rdma$
+            - github.com/verbline/verbline/internal/verbs/softroce # a tunnel is a software device
+            - &rdma-tunnel github.com/verbline/verbline/internal/rdma/tunnel
             - &rdma-onesided github.com/verbline/verbline/internal/rdma/onesided
             - &rdma-immediate github.com/verbline/verbline/internal/rdma/immediate
         # The connection knows no path.

@@ -64,6 +64,14 @@ type Config struct {
 	// PeerTimeout is how long an RDMA peer may be silent before its connection
 	// fails. VERBLINE_PEER_TIMEOUT; the default is 30 s.
 	PeerTimeout time.Duration
+	// NoResume makes a connection fail with its RDMA queue pair. By default it
+	// pauses and goes on with another: on the same address, on another rail, or over
+	// TCP if both ends allow that. VERBLINE_RESUME=off sets it.
+	NoResume bool
+	// ResumePort is the port, for RDMA and for TCP, on which a Node takes the resumes
+	// of the RDMA connections that it has accepted. It is open only while there are
+	// any, on their local addresses. VERBLINE_RESUME_PORT; the default is a free one.
+	ResumePort int
 	// Linger is how long Close waits for delivery while no byte reaches the peer.
 	// Twelve times Linger bounds the whole wait. VERBLINE_LINGER; the default is
 	// 5 s. A Linger that is set also holds for a Close that cancels a call; see [Conn.Close].
@@ -118,6 +126,11 @@ func (c Config) resolve() (Config, error) {
 	fill(&r, "FallbackDelay", "VERBLINE_FALLBACK_DELAY", &c.FallbackDelay, c.FallbackDelay != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	fill(&r, "AckTimeout", "VERBLINE_ACK_TIMEOUT", &c.AckTimeout, c.AckTimeout != 0, time.ParseDuration, between(2*ackTimeoutUnit, ackTimeoutUnit<<31))
 	fill(&r, "PeerTimeout", "VERBLINE_PEER_TIMEOUT", &c.PeerTimeout, c.PeerTimeout != 0, time.ParseDuration, between(100*time.Millisecond, 24*time.Hour))
+	fill(&r, "NoResume", "VERBLINE_RESUME", &c.NoResume, c.NoResume, func(text string) (bool, error) {
+		on, err := parseSwitch(text)
+		return !on, err
+	}, func(bool) error { return nil })
+	fill(&r, "ResumePort", "VERBLINE_RESUME_PORT", &c.ResumePort, c.ResumePort != 0, parseNumber, between(0, 65535))
 	fill(&r, "Linger", "VERBLINE_LINGER", &c.Linger, c.Linger != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	eager := fill(&r, "EagerLimit", "VERBLINE_EAGER_LIMIT", &c.EagerLimit, c.EagerLimit != 0, parseSize, between(minPiece, maxPiece))
 	fragment := fill(&r, "MaxFragSize", "VERBLINE_MAX_FRAG_SIZE", &c.MaxFragSize, c.MaxFragSize != 0, parseSize, between(minPiece, maxPiece))

@@ -198,7 +198,7 @@ func (a *attempt) dialFabric(ctx context.Context, from, to netip.AddrPort, wait 
 			from, to = netip.AddrPort{}, mapped // the local address is on the other network
 		}
 	}
-	return a.node.fabric.engine.Dial(ctx, protocols[a.dialer.Protocol].wire, to, rdma.DialOptions{Local: from, Tenant: a.tenant, FallbackDelay: wait, IWARP: a.allowsIWARP()})
+	return a.node.fabric.engine.Dial(ctx, a.withResume(protocols[a.dialer.Protocol].wire), to, rdma.DialOptions{Local: from, Tenant: a.tenant, FallbackDelay: wait, IWARP: a.allowsIWARP()})
 }
 
 func (a *attempt) dialUnix(ctx context.Context, path Path, local net.Addr, address string, wait time.Duration) (*dialed, error) {

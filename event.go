@@ -16,16 +16,18 @@ type EventKind string
 
 // The kinds.
 const (
-	EventFallback     = EventKind(report.EventFallback)     // a dial passed over Path, for Reason
-	EventDeviceUp     = EventKind(report.EventDeviceUp)     // a device was opened, or came back
-	EventDeviceDown   = EventKind(report.EventDeviceDown)   // a device failed or was removed, with its connections
-	EventPortUp       = EventKind(report.EventPortUp)       // a port has a link
-	EventPortDown     = EventKind(report.EventPortDown)     // a port lost its link; connections ride out a short flap
-	EventFabric       = EventKind(report.EventFabric)       // other news from a device, named in Detail
-	EventConnFailed   = EventKind(report.EventConnFailed)   // the path failed a connection
-	EventRefused      = EventKind(report.EventRefused)      // a listener turned a connection away
-	EventListenerUp   = EventKind(report.EventListenerUp)   // a listener became reachable on Path
-	EventListenerDown = EventKind(report.EventListenerDown) // a listener is not reachable on Path, for Reason
+	EventFallback      = EventKind(report.EventFallback)      // a dial passed over Path, for Reason
+	EventDeviceUp      = EventKind(report.EventDeviceUp)      // a device was opened, or came back
+	EventDeviceDown    = EventKind(report.EventDeviceDown)    // a device failed or was removed, with its connections
+	EventPortUp        = EventKind(report.EventPortUp)        // a port has a link
+	EventPortDown      = EventKind(report.EventPortDown)      // a port lost its link; connections ride out a short flap
+	EventFabric        = EventKind(report.EventFabric)        // other news from a device, named in Detail
+	EventConnFailed    = EventKind(report.EventConnFailed)    // the path failed a connection
+	EventConnSuspended = EventKind(report.EventConnSuspended) // a connection lost its link, and looks for another
+	EventConnMoved     = EventKind(report.EventConnMoved)     // a connection goes on over Path and Device; Err is why it left
+	EventRefused       = EventKind(report.EventRefused)       // a listener turned a connection away
+	EventListenerUp    = EventKind(report.EventListenerUp)    // a listener became reachable on Path
+	EventListenerDown  = EventKind(report.EventListenerDown)  // a listener is not reachable on Path, for Reason
 )
 
 // An Event is news from a Node. Fields that do not apply are zero.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/verbline/verbline/internal/rdma/tunnel"
 	"github.com/verbline/verbline/internal/report"
 )
 
@@ -109,6 +110,9 @@ func (h *hub) reporter(path Path) report.Reporter {
 		}
 		if e.Err != nil && (e.Kind == EventRefused || e.Kind == EventListenerDown) {
 			e.Reason = Reason(report.ReasonOf(e.Err))
+		}
+		if e.Device == tunnel.Device {
+			e.Path, e.Port = PathTCP, 0
 		}
 		h.publish(e)
 	}

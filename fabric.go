@@ -6,6 +6,7 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
+	"github.com/verbline/verbline/internal/rdma/native"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/verbs/ibverbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
@@ -13,8 +14,9 @@ import (
 
 // fabric is a Node's RDMA path, on the kernel's devices or on the software one.
 type fabric struct {
-	engine *rdma.Engine
-	soft   *softroce.Driver // may be nil
+	engine  *rdma.Engine
+	resumer *native.Resumer  // nil if connections do not resume
+	soft    *softroce.Driver // may be nil
 }
 
 func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Reporter) (err error) {
@@ -29,7 +31,7 @@ func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Repor
 	if c.TOSIsSet() {
 		tos = new(uint8(*c.TOS))
 	}
-	f.engine = rdma.New(rdma.Config{
+	config := rdma.Config{
 		Driver:              driver,
 		CQSize:              c.CQSize,
 		RetryCount:          uint8(*c.RetryCount),
@@ -41,8 +43,19 @@ func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Repor
 		Quota:               c.Quota,
 		Remotes:             remotes,
 		Report:              reporter,
-	})
+	}
+	if f.engine = rdma.New(config); !c.NoResume {
+		f.resumer = native.NewResumer(native.ResumeConfig{Engine: config, Port: uint16(c.ResumePort)})
+	}
 	return nil
+}
+
+// withResume adds resuming to the protocol of a dial or a listener, if it is Verbline's own.
+func (s scope) withResume(p rdma.Protocol) rdma.Protocol {
+	if p != (native.Protocol{}) {
+		return p
+	}
+	return native.Protocol{Resumer: s.node.fabric.resumer, TCP: slices.Contains(s.paths, PathTCP)}
 }
 
 // allowsIWARP reports whether the user has asked for iWARP, by name or by leaving TCP out.
@@ -51,6 +64,9 @@ func (s scope) allowsIWARP() bool {
 }
 
 func (f *fabric) close() {
+	if f.resumer != nil {
+		f.resumer.Close()
+	}
 	f.engine.Close()
 	if f.soft != nil {
 		_ = f.soft.Close()

@@ -196,7 +196,11 @@ func (l *listener) listenFast(at shm.Address, barred error) {
 		case at.Unix != "":
 			f.barred = errNoUnixFabric
 		default:
-			f.Listener = l.node.fabric.engine.Listen(l.served, at.TCP,
+			served := slices.Clone(l.served)
+			for i, p := range served {
+				served[i] = l.withResume(p)
+			}
+			f.Listener = l.node.fabric.engine.Listen(served, at.TCP,
 				rdma.ListenOptions{V6Only: at.V6Only, Tenant: l.tenant, IWARP: l.allowsIWARP()})
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/verbline/verbline/internal/rdma/tunnel"
 	"github.com/verbline/verbline/internal/shm"
 	"github.com/verbline/verbline/internal/stream"
 )
@@ -98,6 +99,8 @@ func pathOfStream(s *stream.Conn) Path {
 	switch s.Info().Device {
 	case shm.Device:
 		return PathSHM
+	case tunnel.Device:
+		return PathTCP
 	case "": // it has dialled again, and package net answered
 		return plainPathOf(s.LocalAddr())
 	}

@@ -3,6 +3,7 @@ package verbline
 import (
 	"os"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/region"
 )
 
@@ -15,6 +16,13 @@ var (
 	ErrReadOnly = region.ErrReadOnly
 	// ErrOutOfRange means that an access does not lie within its Region.
 	ErrOutOfRange = region.ErrOutOfRange
+	// ErrOutcomeUnknown means that a write or an atomic was in flight when its RDMA
+	// connection moved to another link. It may have taken effect in full, in part or
+	// not at all, and takes none after the call has returned. The Channel stays usable.
+	ErrOutcomeUnknown = link.ErrOutcomeUnknown
+	// ErrAtomicsUnavailable means that an atomic was not performed, because the
+	// connection has moved away from the RDMA device on which the owner granted it.
+	ErrAtomicsUnavailable = link.ErrAtomicsUnavailable
 )
 
 // Rights say what the holder of a Handle may do.

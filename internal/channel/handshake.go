@@ -135,6 +135,9 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	if info := cfg.Bare.Info(); info.Fabric != nil {
 		agreed.fabric = cfg.Bare.KeepLink().Fabric
 		agreed.side = newFabricCarrier(agreed.fabric)
+		if (ours.flags|theirs.flags)&flagRequire != 0 && info.StayDirect != nil {
+			info.StayDirect()
+		}
 	} else {
 		agreed.files, err = connectSockets(conn, info.Files, ours.nonce > theirs.nonce)
 		agreed.side = agreed.files

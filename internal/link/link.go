@@ -131,7 +131,7 @@ type Owner struct {
 	NotAccepted func()
 }
 
-// Info is the unchanging description of a link.
+// Info describes a link. Only its Device ever changes.
 type Info struct {
 	// Device names what carries the link, such as "shm" or "mlx5_0".
 	Device string
@@ -140,6 +140,8 @@ type Info struct {
 	Identity uint64
 	// Fabric is set if the link's device reaches the peer's memory.
 	Fabric Fabric
+	// StayDirect, if set, keeps the link from moving to TCP.
+	StayDirect func()
 	// Files is set if the peer is on this host and can be passed a descriptor.
 	Files FileCarrier
 	// Socket is set if a Unix socket joins the two processes. It runs use on that

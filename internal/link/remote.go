@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"github.com/verbline/verbline/internal/wait"
@@ -80,6 +81,15 @@ type Key struct {
 	RKey uint32
 }
 
+// Errors of operations on a link that has moved to another queue pair.
+var (
+	// ErrOutcomeUnknown ends a write or an atomic that was in flight. It has taken
+	// effect in full, in part or not at all, and will take no more.
+	ErrOutcomeUnknown = errors.New("the connection moved to another link while the operation was in flight, so its outcome is unknown")
+	// ErrAtomicsUnavailable ends an atomic, with no effect.
+	ErrAtomicsUnavailable = errors.New("atomic operations are unavailable until the connection returns to the owner's RDMA device")
+)
+
 // Verb is what an Operation does.
 type Verb uint8
 
@@ -101,10 +111,14 @@ type Operation struct {
 	Length       uint32
 	Operand      uint64 // what FetchAdd adds, or CompareSwap expects
 	Swap         uint64
+	// Repeatable lets a write be sent again after a move, since nobody looks at its
+	// target before it has ended.
+	Repeatable bool
 	// Done takes the outcome on a goroutine of the path. It must not block or
 	// call the link.
 	Done func(error)
 	// Posted, if set, is called under the same rules once the whole operation is on
 	// the send queue. The peer then sees a write before any bytes committed later.
+	// A link that can resume never calls it, as it would repeat those bytes alone.
 	Posted func()
 }

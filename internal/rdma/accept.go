@@ -59,6 +59,9 @@ var errUnserved = errors.New("the peer speaks no protocol that this listener ser
 // protocolFor picks the protocol that a request's private data belongs to. If
 // there is none, the first one words the refusal.
 func (l *Listener) protocolFor(private []byte) (Protocol, error) {
+	if l.Resume != nil {
+		return l.Resume(private)
+	}
 	for _, protocol := range l.protocols {
 		if err := protocol.CheckRequest(private); !errors.Is(err, ErrOtherProtocol) {
 			return protocol, err
@@ -140,6 +143,9 @@ func (ep *Endpoint) handOver() {
 		return // resetUntaken ends it, once its session has told the dialer
 	}
 	delete(l.pending, ep)
+	if ep.successor {
+		return
+	}
 	l.ready = append(l.ready, ep)
 	if !l.feeding {
 		l.feeding = true

@@ -59,9 +59,9 @@ func (l *Listener) bind(first bool) {
 		l.err = cmp.Or(err, unavailable(report.NoDevice, "the device of %v has just gone", addr.Addr()))
 	}
 	if live && !wasLive && !first {
-		e.emit(report.Event{Kind: report.EventListenerUp, Addr: l.addr.String()})
+		l.emit(report.Event{Kind: report.EventListenerUp, Addr: l.addr.String()})
 	} else if wasLive && !live {
-		e.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: l.err})
+		l.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: l.err})
 	}
 	l.scheduleBind()
 }
@@ -247,6 +247,12 @@ func (l *Listener) unbound(id verbs.ID, why *report.Unavailable) {
 	l.retryIn(0)
 	if len(l.ids) == 0 {
 		l.err = why
-		l.engine.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
+		l.emit(report.Event{Kind: report.EventListenerDown, Addr: l.addr.String(), Err: why})
+	}
+}
+
+func (l *Listener) emit(event report.Event) {
+	if l.Resume == nil {
+		l.engine.emit(event)
 	}
 }

@@ -81,6 +81,9 @@ func (ep *Endpoint) tick(deadAfter int, second bool) {
 		ep.failLocked(silenceFault(ep.engine.config.PeerTimeout))
 		return
 	}
+	if ep.resumable != nil && ep.silent > deadAfter/2 { // some devices retry for ever
+		ep.resumable.Suspect(false)
+	}
 	ep.session.Tick(ep.silent > deadAfter/3, second)
 	ep.session.Progress()
 }

@@ -55,9 +55,10 @@ type Device struct {
 	works   atomic.Bool    // it has made a queue pair
 	freed   chan struct{}
 
-	events atomic.Uint64 // counts asynchronous events
-	portMu sync.Mutex
-	ports  map[uint8]portState
+	portsDown [256]atomic.Bool // by the last event
+	events    atomic.Uint64    // counts asynchronous events
+	portMu    sync.Mutex
+	ports     map[uint8]portState
 
 	// Guarded by Engine.mu.
 	gone          *fault
@@ -234,6 +235,13 @@ type portState struct {
 	verbs.Port
 	events uint64
 	read   time.Time
+}
+
+// Gone reports whether the device has been lost or closed.
+func (d *Device) Gone() bool {
+	d.engine.mu.Lock()
+	defer d.engine.mu.Unlock()
+	return d.gone != nil
 }
 
 // hold keeps the device open until users.Done, unless it is gone.

@@ -34,17 +34,20 @@ type DialOptions struct {
 	FallbackDelay time.Duration
 	// IWARP allows iWARP devices, on which a request is a TCP connection to the port.
 	IWARP bool
+	// Resume marks the dial of a successor, which neither heeds nor adds to what is
+	// remembered of failed dials.
+	Resume bool
 }
 
 // Dial connects to remote in a protocol. Errors are *report.Unavailable.
 func (e *Engine) Dial(ctx context.Context, protocol Protocol, remote netip.AddrPort, o DialOptions) (link.Link, link.Addrs, error) {
 	o.Local, remote = unmap(o.Local), unmap(remote)
 	devices := e.listDevices(false)
-	if devices.err != nil && o.FallbackDelay <= 0 {
+	if devices.err != nil && (o.FallbackDelay <= 0 || o.Resume) {
 		devices = e.listDevices(true)
 	}
 	err := devices.admits(remote.Addr(), o.IWARP)
-	if err == nil && o.FallbackDelay > 0 {
+	if err == nil && o.FallbackDelay > 0 && !o.Resume {
 		err = e.history.recall(target{o.Local.Addr(), remote, protocol})
 	}
 	if err != nil {
@@ -56,10 +59,12 @@ func (e *Engine) Dial(ctx context.Context, protocol Protocol, remote netip.AddrP
 		err = d.connect(e)
 	}
 	if err == nil {
-		e.history.connected(d.target())
+		if !o.Resume {
+			e.history.connected(d.target())
+		}
 		return d.session, d.addrs(), nil
 	}
-	if ctx.Err() == nil && d.Endpoint != nil {
+	if ctx.Err() == nil && d.Endpoint != nil && !o.Resume {
 		e.history.failed(d, err)
 	}
 	return nil, link.Addrs{}, err
@@ -196,7 +201,7 @@ func (d *dialer) resolveRoute() error {
 	if transport == verbs.IWARP && !d.IWARP {
 		return errIWARPNotAsked
 	}
-	if d.FallbackDelay > 0 {
+	if d.FallbackDelay > 0 && !d.Resume {
 		if err := d.engine.history.recallDevice(d.route.Device); err != nil {
 			return err
 		}

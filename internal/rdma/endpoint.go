@@ -21,14 +21,16 @@ import (
 // call of Spin, Park or Unpark. The caller of a method holds it, unless the
 // method's comment says otherwise or the result is fixed by set-up.
 type Endpoint struct {
-	engine   *Engine
-	session  Session
-	tenant   *quota.Group
-	listener *Listener          // nil for the dialer
-	steps    chan verbs.CMEvent // the dialer's progress
-	probe    bool               // it only tests whether the peer answers, and is no connection
-	id       verbs.ID
-	tag      uint64 // marks its work requests, since queue pair numbers are reused
+	*Shared
+
+	engine    *Engine
+	session   Session
+	listener  *Listener          // nil for the dialer
+	steps     chan verbs.CMEvent // the dialer's progress
+	probe     bool               // it only tests whether the peer answers, and is no connection
+	successor bool               // see Succeed
+	id        verbs.ID
+	tag       uint64 // marks its work requests, since queue pair numbers are reused
 
 	// tasks counts the goroutines that allocate or free for the endpoint, of which
 	// set-up is the first. None starts once fault is set, and teardown waits for all.
@@ -37,9 +39,7 @@ type Endpoint struct {
 	drained  wait.Signal   // the completion queue holds no more messages for it
 	done     chan struct{} // closed when the device holds nothing of it
 
-	waiters [2]waiter // for each link.Direction
-
-	sync.Mutex // guards the rest
+	// The lock of Shared guards the rest.
 
 	// Fixed by set-up.
 	needs    Needs // with the depths that the device allows
@@ -52,7 +52,6 @@ type Endpoint struct {
 	qp       verbs.QP
 	inline   int
 	receives *Memory
-	claimed  netip.AddrPort // the remote address, as a listener's user sees it
 	charges  []*quota.Charge
 	ece      verbs.ECE // what this side tells the peer
 	retries  uint8     // the dialer's, which governs both ends
@@ -61,24 +60,27 @@ type Endpoint struct {
 	// objects only once they give up too.
 	unanswered bool
 
-	connected    bool   // the queue pair can receive
-	disconnected bool   // by this side
-	established  bool   // the queue pair may send
-	polled       bool   // see KeepPolled
-	owned        bool   // by a user, who calls Free
-	fault        *fault // why it stopped
-	err          error  // what calls return, once all that arrived has been seen
-	silent       int    // clock ticks since the peer last gave a sign of life
+	connected    bool      // the queue pair can receive
+	disconnected bool      // by this side
+	established  bool      // the queue pair may send
+	polled       bool      // see KeepPolled
+	heard        bool      // see TakeHeard
+	finished     bool      // the queue pair is destroyed
+	resumable    Resumable // see Carry
+	owned        bool      // by a user, who calls Free
+	fault        *fault    // why it stopped
+	err          error     // what calls return, once all that arrived has been seen
+	silent       int       // clock ticks since the peer last gave a sign of life
 
-	posted   int // receives that have not completed
-	next     int // the receive buffer that the next message arrives in
-	batch    []verbs.SendRequest
-	order    readOrder
-	reposts  []verbs.RecvRequest
-	mappings map[*Memory]struct{} // those that are still mapped
-	pool     *blockPool
-	block    *Memory // borrowed from pool
-	counts   counts
+	posted  int // receives that have not completed
+	next    int // the receive buffer that the next message arrives in
+	batch   []verbs.SendRequest
+	reposts []verbs.RecvRequest
+	dropped []*Memory // are unmapped once the queue pair is destroyed
+	pool    *blockPool
+	block   *Memory // borrowed from pool
+	counts  counts
+	order   readOrder
 }
 
 // newEndpoint returns an endpoint whose first task, set-up, has begun. The
@@ -86,16 +88,14 @@ type Endpoint struct {
 func (e *Engine) newEndpoint(protocol Protocol, tenant *quota.Group, listener *Listener) *Endpoint {
 	ep := &Endpoint{
 		engine:   e,
-		tenant:   e.payer(tenant),
+		Shared:   e.newShared(tenant),
 		listener: listener,
 		tag:      e.tags.Add(1) << tagShift,
 		stopping: make(chan struct{}),
 		drained:  wait.NewSignal(),
 		done:     make(chan struct{}),
-		mappings: map[*Memory]struct{}{},
 		retries:  e.config.RetryCount,
 	}
-	ep.waiters[link.Recv].signal, ep.waiters[link.Send].signal = wait.NewSignal(), wait.NewSignal()
 	ep.session, ep.needs = protocol.NewSession(ep)
 	ep.tasks.Add(1)
 	e.use(1)
@@ -137,7 +137,13 @@ func (ep *Endpoint) AssignPort(port uint16) {
 	ep.route.Local = netip.AddrPortFrom(ep.route.Local.Addr(), port)
 }
 
+// PortActive reports whether no event has said that the local port lacks a link.
+func (ep *Endpoint) PortActive() bool { return !ep.device.portsDown[ep.route.Port].Load() }
+
 func (ep *Endpoint) addrs() link.Addrs {
+	if ep.successor {
+		return link.Addrs{} // the connection keeps those that it began with
+	}
 	return link.Addrs{Local: ep.route.Local, Remote: cmp.Or(ep.claimed, ep.route.Remote)}
 }
 

@@ -42,9 +42,12 @@ func (d *Device) handleEvent(event verbs.AsyncEvent) {
 			ep.fail(asyncFault(event.Type))
 		}
 	case verbs.PortError:
-		// Connections ride it out, on retransmission and the peer timeout.
+		// Connections move if they can, and otherwise ride it out.
+		d.portsDown[event.Port].Store(true)
+		d.suspectPort(event.Port)
 		notice.Kind = report.EventPortDown
 	case verbs.PortActive:
+		d.portsDown[event.Port].Store(false)
 		notice.Kind = report.EventPortUp
 		e.forgetFailures()
 	case verbs.GIDChange, verbs.LIDChange, verbs.PKeyChange, verbs.SMChange, verbs.ClientReregister:

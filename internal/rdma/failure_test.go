@@ -208,8 +208,11 @@ func loseDevice(t *testing.T, w *World, remove func(*simnet.Device)) {
 	WantError(t, ReadError(ignored), syscall.ENETDOWN)
 	WantError(t, ReadError(Accept(t, w.Listener)), syscall.ENETDOWN)
 	Check(t, registration.Close())
-	_, err = ignored.Fabric().Domain().Register(loan, link.Sink)
-	WantError(t, err, syscall.ENODEV)
+	registration, err = ignored.Fabric().Domain().Register(loan, link.Sink) // for a connection that has moved
+	if Check(t, err); w.Server.Driver.Live().MRs != 0 {
+		t.Error("memory is pinned on a device that is gone")
+	}
+	Check(t, registration.Close())
 }
 
 func TestIdleDeviceIsLetGo(t *testing.T) {

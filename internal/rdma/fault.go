@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"syscall"
 	"time"
 
@@ -28,6 +29,7 @@ type fault struct {
 	match        error // the errno that TCP would give, or a set-up error
 	specificity  specificity
 	final        bool           // no message that may still be in the completion queue matters
+	outage       bool           // the path failed, and the connection may resume on another endpoint
 	lossy        bool           // a low retry count may have caused it
 	event        *verbs.CMEvent // the event that caused it, for a dial to explain
 }
@@ -37,6 +39,8 @@ var (
 	faultNotAccepted = &fault{
 		what: "the listener closed before it accepted the connection", match: link.ErrNotAccepted,
 	}
+	faultAbandoned  = &fault{what: "the link was silent, or was left for a better one", match: syscall.ETIMEDOUT, final: true, outage: true}
+	faultReset      = &fault{what: "the peer ended without closing", remedy: "it reset the connection, or its log says why", match: syscall.ECONNRESET}
 	faultEnded      = &fault{what: "the stream was ended by CloseWrite", match: syscall.EPIPE}
 	faultPeerClosed = &fault{what: "the peer has closed the connection", match: syscall.EPIPE}
 )
@@ -50,6 +54,7 @@ func cmFault(event verbs.CMEvent) *fault {
 		match:       syscall.ECONNRESET,
 		specificity: indirect,
 		lossy:       true,
+		outage:      true,
 		event:       &event,
 	}
 }
@@ -76,12 +81,13 @@ func driverFault(action string, err error) *fault {
 		what:        fmt.Sprintf("cannot %s: %v", action, err),
 		remedy:      seeKernelLog,
 		match:       syscall.ECONNABORTED,
+		outage:      true,
 		specificity: indirect,
 	}
 }
 
 func queueFault(err error) *fault {
-	return &fault{what: err.Error(), remedy: seeKernelLog, match: syscall.ECONNABORTED}
+	return &fault{what: err.Error(), remedy: seeKernelLog, match: syscall.ECONNABORTED, outage: true}
 }
 
 func asyncFault(t verbs.AsyncType) *fault {
@@ -90,11 +96,12 @@ func asyncFault(t verbs.AsyncType) *fault {
 		remedy:      "the peer may have used a revoked or wrong key; otherwise " + seeKernelLog,
 		match:       syscall.ECONNRESET,
 		specificity: indirect,
+		outage:      t == verbs.QPFatal,
 	}
 }
 
 func deviceFault(what string) *fault {
-	return &fault{what: what, remedy: "dial again once the device is back", match: syscall.ENETDOWN}
+	return &fault{what: what, remedy: "dial again once the device is back", match: syscall.ENETDOWN, outage: true}
 }
 
 const seeKernelLog = "see the kernel's log for the device's fault"
@@ -104,6 +111,7 @@ func completionFault(status verbs.Status, vendor uint32) *fault {
 	if vendor != 0 {
 		f.what += fmt.Sprintf(" (vendor code %#x)", vendor)
 	}
+	f.outage = slices.Contains([]verbs.Status{verbs.Flushed, verbs.RetryExceeded, verbs.ResponseTimeout, verbs.FatalError, verbs.GeneralError}, status)
 	switch status {
 	case verbs.Flushed:
 		f.what, f.match, f.specificity = "the queue pair stopped: "+f.what, syscall.ECONNRESET, symptom
@@ -150,6 +158,14 @@ func (ep *Endpoint) Err() error { return ep.err }
 // Disconnected reports whether Err is the peer's disconnection.
 func (ep *Endpoint) Disconnected() bool {
 	return ep.err != nil && ep.fault.event != nil && ep.fault.event.Type == verbs.Disconnected
+}
+
+// EndedError is the error of a write after this side's CloseWrite, or the peer's Close.
+func (ep *Endpoint) EndedError(peerClosed bool) error {
+	if peerClosed {
+		return ep.describe(faultPeerClosed)
+	}
+	return ep.describe(faultEnded)
 }
 
 // SendError says why nothing more can be written, or returns nil, given whether

@@ -35,7 +35,7 @@ func (ep *Endpoint) locate() error {
 	ep.Lock()
 	defer ep.Unlock()
 	ep.route = route
-	if ep.listener != nil {
+	if ep.listener != nil && !ep.successor {
 		claimed, ok := ep.engine.config.Remotes.Claim(route.Remote)
 		if !ok {
 			return unavailable(report.Resources, "every port of %v has a connection here", route.Remote.Addr())
@@ -145,6 +145,7 @@ func (ep *Endpoint) allocate() error {
 	ep.Lock()
 	ep.qp, ep.inline, ep.receives = qp, qp.Inline(), buffers
 	ep.Unlock()
+	ep.active.CompareAndSwap(nil, ep.slot)
 	ep.slot.Attach(qp.Number())
 	return nil
 }

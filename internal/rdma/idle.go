@@ -11,7 +11,7 @@ import (
 
 // IdleClose is how long an engine keeps its devices and goroutines after its last
 // listener and connection have ended. The next use opens them afresh.
-const IdleClose = 5 * time.Second
+const IdleClose = 3 * time.Second
 
 // usage counts an engine's listeners, endpoints and calls of Watch.
 type usage struct {

@@ -27,6 +27,10 @@ type ListenOptions struct {
 	Tenant *quota.Group
 	// IWARP allows iWARP devices, on which listening takes the TCP port.
 	IWARP bool
+	// Resume makes this a listener for successors, in place of the protocols. It
+	// checks a request, and returns the protocol that takes it or words its refusal.
+	// Such a listener queues nothing for Accept, and does not report going down.
+	Resume func(private []byte) (Protocol, error)
 }
 
 // A Listener takes RDMA connections on one address. It is a link.Listener.

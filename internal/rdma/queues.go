@@ -137,9 +137,7 @@ func (ep *Endpoint) received(done *verbs.Completion) {
 	ep.next, ep.posted = (ep.next+1)%ep.needs.Receives, ep.posted-1
 	ep.Heard()
 	if err := ep.session.Received(buffer, done); err != nil {
-		ep.failLocked(protocolFault(err))
-		ep.conclude()
-		ep.drained.Notify()
+		ep.Violation(err)
 		return
 	}
 	if !ep.established && ep.listener != nil {

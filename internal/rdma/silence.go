@@ -11,6 +11,12 @@ type peer struct {
 	// probed is when the oldest probe went out that nothing from the peer has
 	// followed, in nanoseconds since the engine began, or 0.
 	probed atomic.Int64
+	heard  atomic.Bool // since the monitor last looked
+
+	// The monitor, guarded by Engine.mu.
+	monitored map[*Endpoint]struct{}
+	timer     *time.Timer
+	silent    int // intervals
 }
 
 // joinPeer finds the endpoint's peer. The caller holds Engine.mu.
@@ -28,6 +34,7 @@ func (d *Device) leavePeer(ep *Endpoint) {
 	if ep.peer == nil {
 		return
 	}
+	delete(ep.peer.monitored, ep)
 	if ep.peer.users--; ep.peer.users == 0 {
 		delete(d.peers, ep.route.Remote.Addr())
 	}
@@ -36,8 +43,12 @@ func (d *Device) leavePeer(ep *Endpoint) {
 // Heard records a sign of life from the peer, such as an acknowledgement. The
 // endpoint counts the peer's messages by itself.
 func (ep *Endpoint) Heard() {
-	if ep.silent = 0; ep.peer.probed.Load() != 0 {
+	ep.silent, ep.heard = 0, true
+	if ep.peer.probed.Load() != 0 {
 		ep.peer.probed.Store(0)
+	}
+	if !ep.peer.heard.Load() {
+		ep.peer.heard.Store(true)
 	}
 }
 

@@ -3,7 +3,6 @@ package rdma
 import (
 	"context"
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -25,18 +24,11 @@ func (ep *Endpoint) Reset() {
 	<-ep.done
 }
 
-// Free implements link.Link. The caller does not hold the lock.
-func (ep *Endpoint) Free() {
-	ep.Lock()
-	defer ep.Unlock()
-	for m := range ep.mappings {
-		m.free()
-	}
-	clear(ep.mappings)
-	if ep.claimed.IsValid() {
-		ep.engine.config.Remotes.Release(ep.claimed)
-		ep.claimed = netip.AddrPort{}
-	}
+// Violation ends the connection with EPROTO, as an error of Session.Received does.
+func (ep *Endpoint) Violation(err error) {
+	ep.failLocked(protocolFault(err))
+	ep.conclude()
+	ep.drained.Notify()
 }
 
 // NotAccepted fails a dialer's endpoint whose listener has said that its program
@@ -56,6 +48,9 @@ func (ep *Endpoint) failLocked(f *fault) {
 	case ep.fault == nil:
 		ep.fault = f
 		close(ep.stopping)
+		if ep.resumable != nil {
+			ep.resumable.Stopping()
+		}
 		go ep.teardown()
 	case ep.err != nil || f.final || f.event != nil && ep.disconnected:
 	case f.specificity > ep.fault.specificity:
@@ -101,6 +96,10 @@ func (ep *Endpoint) teardown() {
 	ep.Lock()
 	ep.conclude()
 	ep.StopPolled()
+	ep.finished = true
+	for _, m := range ep.dropped {
+		ep.DropWindow(m, false)
+	}
 	owned, orderly := ep.owned, ep.session.Finished() || ep.fault == faultClosed
 	ep.Unlock()
 
@@ -108,7 +107,9 @@ func (ep *Endpoint) teardown() {
 		ep.device.leave(ep)
 	}
 	if !owned {
-		ep.Free()
+		if !ep.successor {
+			ep.Free()
+		}
 		if ep.listener != nil {
 			ep.listener.abandon(ep, orderly)
 		}
@@ -137,7 +138,12 @@ func (ep *Endpoint) awaitCause() {
 func (ep *Endpoint) drain() {
 	ep.Lock()
 	skip := ep.fault.final || ep.posted == 0
+	replayed := ep.resumable != nil && ep.fault.outage && ep.fault.event == nil
 	ep.Unlock()
+	if replayed { // a resume brings what is missed, and a lost device flushes nothing
+		ep.slot.Poll()
+		return
+	}
 	if skip {
 		return
 	}
@@ -159,7 +165,7 @@ func (ep *Endpoint) destroy() {
 		ep.slot.Release()
 	}
 	ep.Lock()
-	mappings := slices.Collect(maps.Keys(ep.mappings))
+	mappings := slices.DeleteFunc(slices.Collect(maps.Keys(ep.mappings)), func(m *Memory) bool { return ep.mappings[m] != ep })
 	ep.Unlock()
 	for _, m := range mappings {
 		m.unpin()

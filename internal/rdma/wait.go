@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/verbline/verbline/internal/link"
@@ -32,27 +33,27 @@ func (w *waiter) raise(bit uint32) {
 func (w *waiter) raised() bool { return w.state.Load() != 0 }
 
 // Notify tells the waiter of a direction that the session's state has changed.
-func (ep *Endpoint) Notify(d link.Direction) { ep.waiters[d].raise(changed) }
+func (s *Shared) Notify(d link.Direction) { s.waiters[d].raise(changed) }
 
 // Seen forgets earlier calls of Notify. The waiter calls it on finding nothing to do.
-func (ep *Endpoint) Seen(d link.Direction) {
-	if w := &ep.waiters[d]; w.state.Load()&changed != 0 {
+func (s *Shared) Seen(d link.Direction) {
+	if w := &s.waiters[d]; w.state.Load()&changed != 0 {
 		w.state.And(^uint32(changed))
 	}
 }
 
 // Wake implements link.Link. It needs no lock.
-func (ep *Endpoint) Wake(d link.Direction) { ep.waiters[d].raise(woken) }
+func (s *Shared) Wake(d link.Direction) { s.waiters[d].raise(woken) }
 
 // Wait implements link.Link. The caller does not hold the lock.
-func (ep *Endpoint) Wait(d link.Direction) {
-	w := &ep.waiters[d]
-	if !w.raised() && !ep.slot.Spin(&w.policy, w.raised) {
-		ep.slot.Park()
+func (s *Shared) Wait(d link.Direction) {
+	w, slot := &s.waiters[d], s.active.Load()
+	if !w.raised() && !slot.Spin(&w.policy, w.raised) {
+		slot.Park()
 		if w.state.CompareAndSwap(0, parked) {
 			<-w.signal
 		}
-		ep.slot.Unpark()
+		slot.Unpark()
 	}
 	w.state.Store(0)
 }
@@ -78,10 +79,22 @@ func (ep *Endpoint) StopPolled() {
 }
 
 // Spin implements link.Fabric.
-func (ep *Endpoint) Spin(w *wait.Waiter, ready func() bool) bool { return ep.slot.Spin(w, ready) }
+func (s *Shared) Spin(w *wait.Waiter, ready func() bool) bool { return s.active.Load().Spin(w, ready) }
 
 // Park implements link.Fabric.
-func (ep *Endpoint) Park() { ep.slot.Park() }
+func (s *Shared) Park() {
+	slot := s.active.Load()
+	slot.Park()
+	s.parkMu.Lock()
+	defer s.parkMu.Unlock()
+	s.parked = append(s.parked, slot)
+}
 
-// Unpark implements link.Fabric.
-func (ep *Endpoint) Unpark() { ep.slot.Unpark() }
+// Unpark implements link.Fabric. It undoes the oldest Park, whose slot may be
+// that of an earlier endpoint.
+func (s *Shared) Unpark() {
+	s.parkMu.Lock()
+	defer s.parkMu.Unlock()
+	s.parked[0].Unpark()
+	s.parked = slices.Delete(s.parked, 0, 1)
+}

@@ -14,7 +14,7 @@ func (ep *Endpoint) NewMemory(size, pinned int, access verbs.Access) (*Memory, e
 	if err == nil {
 		ep.Lock()
 		defer ep.Unlock()
-		ep.mappings[m] = struct{}{}
+		ep.mappings[m] = ep
 	}
 	return m, err
 }
@@ -26,44 +26,56 @@ func (ep *Endpoint) background(work func()) {
 	}
 }
 
+// Background runs work on another goroutine without the lock, and then done with
+// it. work makes slow calls of the driver. Neither runs if the endpoint has stopped.
+func (ep *Endpoint) Background(work, done func()) {
+	ep.background(func() {
+		work()
+		ep.Lock()
+		defer ep.Unlock()
+		done()
+		ep.session.Progress()
+	})
+}
+
 // PinWindow pins more memory for a busy connection, in the background because
 // pinning is slow. It then calls done under the lock, with nil if a limit refused.
 func (ep *Endpoint) PinWindow(size int, access verbs.Access, done func(*Memory)) {
-	ep.background(func() {
-		m := ep.device.newWindow(ep.tenant, size, access)
-		ep.Lock()
-		defer ep.Unlock()
+	var m *Memory
+	ep.Background(func() { m = ep.device.newWindow(ep.tenant, size, access) }, func() {
 		if m != nil {
-			ep.mappings[m] = struct{}{}
+			ep.mappings[m] = ep
 			ep.counts.grown++
 		} else {
 			ep.counts.notGrown++
 		}
 		done(m)
-		ep.session.Progress()
 	})
 }
 
 // MapBuffer maps memory that is not pinned, in the background. It then calls done
 // under the lock, with nil if the process is short of memory.
 func (ep *Endpoint) MapBuffer(size int, done func(*Memory)) {
-	ep.background(func() {
-		m, _ := ep.device.mapMemory(size) // failing to grow is harmless
-		ep.Lock()
-		defer ep.Unlock()
+	var m *Memory
+	ep.Background(func() { m, _ = ep.device.mapMemory(size) }, func() {
 		if m != nil {
-			ep.mappings[m] = struct{}{}
+			ep.mappings[m] = ep
 		}
 		done(m)
-		ep.session.Progress()
 	})
 }
 
 // DropWindow unpins m in the background, and unless keepMapped also unmaps it.
-// m may be nil. Once the endpoint has stopped, teardown and Free do the work.
+// m may be nil. Once the endpoint has stopped, teardown does the work.
 func (ep *Endpoint) DropWindow(m *Memory, keepMapped bool) {
-	if m == nil {
+	switch {
+	case m == nil, ep.fault != nil && keepMapped:
 		return
+	case ep.finished:
+		m.free()
+		delete(ep.mappings, m)
+	case ep.fault != nil:
+		ep.dropped = append(ep.dropped, m)
 	}
 	ep.background(func() {
 		if keepMapped {

@@ -169,7 +169,7 @@ type Freer interface{ Free() }
 func (pl *Pipeline) Push(ctx context.Context, write link.Operation, memory Freer) error {
 	op, err := pl.take(ctx, 1, true)
 	if err == nil {
-		write.Done, op.orphan = op.Done, memory
+		write.Done, write.Repeatable, op.orphan = op.Done, true, memory
 		op.Operation = write
 		if err = pl.fabric.Start(&op.Operation); err == nil {
 			if err := op.await(ctx); err != nil {

@@ -58,22 +58,25 @@ type Kind string
 
 // The kinds.
 const (
-	EventFallback     Kind = "fallback"
-	EventDeviceUp     Kind = "device_up"
-	EventDeviceDown   Kind = "device_down"
-	EventPortUp       Kind = "port_up"
-	EventPortDown     Kind = "port_down"
-	EventFabric       Kind = "fabric" // any other news from a device, unknown types too
-	EventConnFailed   Kind = "conn_failed"
-	EventRefused      Kind = "refused" // a listener turned a connection away
-	EventListenerUp   Kind = "listener_up"
-	EventListenerDown Kind = "listener_down"
+	EventFallback      Kind = "fallback"
+	EventDeviceUp      Kind = "device_up"
+	EventDeviceDown    Kind = "device_down"
+	EventPortUp        Kind = "port_up"
+	EventPortDown      Kind = "port_down"
+	EventFabric        Kind = "fabric" // any other news from a device, unknown types too
+	EventConnFailed    Kind = "conn_failed"
+	EventConnSuspended Kind = "conn_suspended"
+	EventConnMoved     Kind = "conn_moved"
+	EventRefused       Kind = "refused" // a listener turned a connection away
+	EventListenerUp    Kind = "listener_up"
+	EventListenerDown  Kind = "listener_down"
 )
 
 // Kinds lists every Kind, for metrics that start at zero.
 var Kinds = []Kind{
 	EventFallback, EventDeviceUp, EventDeviceDown, EventPortUp, EventPortDown,
 	EventFabric, EventConnFailed, EventRefused, EventListenerUp, EventListenerDown,
+	EventConnSuspended, EventConnMoved,
 }
 
 // An Event is a path's news for the user. Fields that do not apply are zero.

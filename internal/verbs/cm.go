@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"net/netip"
+	"syscall"
 	"time"
 )
 
@@ -114,6 +115,10 @@ const (
 	AddrChange      CMType = 14
 	TimewaitExit    CMType = 15
 )
+
+// StatusProcessGone is the Status of a Disconnected event from a driver that knows
+// that the peer's process has ended.
+const StatusProcessGone = -int(syscall.ESRCH)
 
 // Reasons in the Status of a Rejected event.
 const (

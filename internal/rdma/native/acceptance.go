@@ -28,7 +28,7 @@ type acceptance struct {
 func (c *conn) Bind(owner link.Owner) {
 	c.Lock()
 	defer c.Unlock()
-	if c.Dialed() {
+	if c.dialer {
 		c.acceptance.notify = owner.NotAccepted
 		c.reportDeclined()
 	} else {
@@ -37,7 +37,7 @@ func (c *conn) Bind(owner link.Owner) {
 }
 
 // Accepted implements link.Link.
-func (c *conn) Accepted() bool { return !c.extended || !c.Dialed() || c.acceptance.accepted.Load() }
+func (c *conn) Accepted() bool { return !c.extended || !c.dialer || c.acceptance.accepted.Load() }
 
 // answer tells the dialer the listener's decision, unless there has been one.
 func (c *conn) answer(kind frameKind) bool {
@@ -53,7 +53,7 @@ func (c *conn) answer(kind frameKind) bool {
 // answered takes the listener's decision.
 func (c *conn) answered(kind frameKind) error {
 	a := &c.acceptance
-	if !c.Dialed() || !c.extended || a.answer != 0 {
+	if !c.dialer || !c.extended || a.answer != 0 {
 		return errors.New("it accepted or declined the connection out of turn")
 	}
 	if a.answer = kind; kind == frameDeclined {
@@ -78,12 +78,22 @@ func (c *conn) reportDeclined() {
 func (c *conn) Reset() {
 	c.Lock()
 	c.acceptance.notify = nil
-	declining := !c.Dialed() && (c.extended || !c.agreed) && c.Fault() == nil && c.answer(frameDeclined)
+	declining := !c.dialer && (c.extended || !c.agreed) && c.Fault() == nil && c.answer(frameDeclined)
 	c.Unlock()
 	if declining {
 		limit, cancel := context.WithTimeout(context.Background(), declineWait)
 		defer cancel()
 		_ = c.acceptance.told.Wait(limit) // a dialer that was not told sees a plain reset
 	}
-	c.Endpoint.Reset()
+	c.Lock()
+	ep, resumable := c.Endpoint, c.resume.resumer != nil
+	if !resumable {
+		c.protocol.Resumer = nil // set-up may still be under way
+	}
+	c.Unlock()
+	if resumable {
+		c.resetResumable()
+	} else {
+		ep.Reset()
+	}
 }

@@ -9,13 +9,21 @@ import (
 )
 
 // A conn is one end of a connection: an rdma.Session, and so a link.Link, and a
-// link.Fabric. The endpoint's lock guards it.
+// link.Fabric. The lock of Shared guards it.
 type conn struct {
-	*rdma.Endpoint
+	*rdma.Shared
+	*rdma.Endpoint   // the present one, which a resume replaces under the lock
 	link.NoShortcuts // for Fill and Get
 
 	// The state of the streams, which says nothing of the queue pair.
 	identity   uint64
+	info       link.Info // made once, since its functions are allocated
+	dialer     bool
+	protocol   Protocol
+	home       *rdma.Device // the first
+	base       *rdma.Memory // the first endpoint's frames, and then the two base rings
+	resume     resumption
+	committed  bool // the dialer's first frame has been sent, or on the listener received
 	agreed     bool // the greetings have been exchanged
 	extended   bool // featureSocket is on offer, and once agreed in use
 	acceptance acceptance
@@ -25,7 +33,9 @@ type conn struct {
 
 	// The state of the queue pair.
 	iwarp      bool
-	frames     *rdma.Memory // receive and send buffers, then the two base rings
+	frames     *rdma.Memory // receive and send buffers
+	epoch      uint32       // of the resume that made it
+	moving     moving
 	credits    credits
 	ackDue     bool // a frame is due, even if it has nothing to say
 	queue      sendQueue
@@ -36,14 +46,23 @@ type conn struct {
 
 // Info implements link.Link.
 func (c *conn) Info() link.Info {
-	return link.Info{Device: c.Device().Name, Identity: c.identity, Fabric: c, Stats: c.stats}
+	info := c.info
+	info.Device, info.Identity = *c.resume.device.Load(), c.identity
+	return info
+}
+
+func (c *conn) stayDirect() {
+	c.Lock()
+	defer c.Unlock()
+	c.resume.noTCP = true
 }
 
 func (c *conn) stats() link.Stats {
 	c.Lock()
 	defer c.Unlock()
 	return link.Stats{
-		SendQueue: int(c.tx.committed-c.tx.consumed) + c.tx.overflow.length,
+		SendQueue: int(c.tx.committed-c.tx.consumed) + c.tx.overflow.length + c.tx.peerUnread,
+		Moves:     c.resume.moves,
 		RecvQueue: int(c.rx.visible-c.rx.consumed) + c.rx.overflow.length,
 	}
 }
@@ -58,8 +77,23 @@ func (c *conn) Close() {
 	c.flush()
 }
 
-// Finished implements rdma.Session. It ends every operation that is left, in order.
+// Finished implements rdma.Session.
 func (c *conn) Finished() (orderly bool) {
+	if c.resume.resumer == nil {
+		return c.finish()
+	}
+	if !c.suspend() {
+		c.end(c.Endpoint.Err())
+	}
+	return c.committed // the connection reports its own failure, unless it never began
+}
+
+// finish ends every operation that is left, in order. It reports whether either
+// side had closed.
+func (c *conn) finish() (orderly bool) {
+	if c.resume.release != nil {
+		c.resume.release()
+	}
 	c.control.wake()
 	c.acceptance.told.Notify()
 	c.reportDeclined()
@@ -77,13 +111,21 @@ func (c *conn) usable() error {
 	case c.tx.closing:
 		return net.ErrClosed
 	case c.rx.closed:
-		return c.SendError(true, false)
+		return c.EndedError(true)
 	}
 	return c.Err()
 }
 
+// sendError says why nothing more can be written, or returns nil.
+func (c *conn) sendError() error {
+	if err := c.Err(); !c.rx.closed && (err != nil || !c.tx.ending) {
+		return err
+	}
+	return c.EndedError(c.rx.closed)
+}
+
 // Domain implements link.Fabric.
-func (c *conn) Domain() link.Domain { return onesided.Domain{Device: c.Device()} }
+func (c *conn) Domain() link.Domain { return onesided.Domain{Device: c.home} }
 
 // Start implements link.Fabric.
 func (c *conn) Start(op *link.Operation) error {

@@ -35,9 +35,13 @@ func (r *controlRing) pop() []byte {
 // controlMessages have flow control of their own, so that they and the stream never wait
 // for each other's reader.
 type controlMessages struct {
-	in, out controlRing
-	away    int // queued or sent, and not yet reported taken
-	taken   int // and not yet reported
+	in    controlRing
+	out   controlRing // until the peer reports them taken
+	sent  int         // of those in out
+	taken int         // from in, and not yet reported
+
+	// Totals modulo 256, for a resume.
+	received, returned uint8
 
 	// A waiter that finds it can go on notifies the next.
 	room, arrival wait.Signal
@@ -51,15 +55,40 @@ func (n *controlMessages) report() uint8 {
 	return uint8(taken)
 }
 
-func (n *controlMessages) returned(count uint8) error {
+// unsent reports whether next has a message.
+func (n *controlMessages) unsent() bool { return n.sent < n.out.count }
+
+func (n *controlMessages) next() []byte {
+	i := (n.out.first + n.sent) % controlDepth
+	n.sent++
+	return n.out.bytes[i][:n.out.lengths[i]]
+}
+
+// peerTook drops the messages that the peer reports taken.
+func (n *controlMessages) peerTook(count uint8) error {
 	if count == 0 {
 		return nil
 	}
-	if sent := n.away - n.out.count; int(count) > sent {
-		return fmt.Errorf("it took %d control messages and had %d", count, sent)
+	if int(count) > n.sent {
+		return fmt.Errorf("it took %d control messages and had %d", count, n.sent)
 	}
-	n.away -= int(count)
+	for range count {
+		n.out.pop()
+	}
+	n.sent, n.returned = n.sent-int(count), n.returned+count
 	n.room.Notify()
+	return nil
+}
+
+// rewind goes on from the peer's totals, after a resume.
+func (n *controlMessages) rewind(received, taken uint8) error {
+	if err := n.peerTook(taken - n.returned); err != nil {
+		return err
+	}
+	if int(received-taken) > n.sent {
+		return fmt.Errorf("it claims to hold %d control messages, of the %d sent", received-taken, n.sent)
+	}
+	n.sent = int(received - taken)
 	return nil
 }
 
@@ -68,6 +97,7 @@ func (n *controlMessages) arrived(message []byte) error {
 		return errors.New("it sent more control messages than there is room for")
 	}
 	n.in.push(message)
+	n.received++
 	n.arrival.Notify()
 	return nil
 }
@@ -84,7 +114,7 @@ func (c *conn) SendControl(ctx context.Context, message []byte) error {
 	}
 	c.Lock()
 	defer c.Unlock()
-	for c.usable() == nil && c.control.away == controlDepth {
+	for c.usable() == nil && c.control.out.count == controlDepth {
 		if err := c.await(ctx, c.control.room); err != nil {
 			return err
 		}
@@ -93,7 +123,6 @@ func (c *conn) SendControl(ctx context.Context, message []byte) error {
 	if err := c.usable(); err != nil {
 		return err
 	}
-	c.control.away++
 	c.control.out.push(message)
 	c.transmit()
 	return nil

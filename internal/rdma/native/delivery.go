@@ -72,6 +72,8 @@ func (c *conn) Delivery() link.Delivery {
 			c.transmit()
 		}
 		d.Silence = c.Silence()
+	} else if !d.Done && c.resume.cause != nil {
+		d.Silence = time.Since(c.resume.since) + c.resume.silent
 	}
 	if d.Pending > 0 {
 		d.Err = c.Err()

@@ -10,7 +10,8 @@ const (
 	frameSize  = 1024 // one receive buffer
 	headerSize = 16
 	maxPayload = frameSize - headerSize
-	offerSize  = 12
+	offerSize  = 12 // of a key
+	unreadSize = 4
 )
 
 // frameKind says what a frame does besides what every header does.
@@ -30,6 +31,14 @@ const (
 	// With the extension.
 	frameAccepted // the listener's program has the connection
 	frameDeclined // it never will
+
+	// For resuming; see moving.go and replay.go.
+	frameResume   // the first on a successor, with positions
+	frameSwitched // confirms a Switch
+	frameReset    // the sender has ended the connection, so no resume follows
+	frameHold
+	frameLookup // a key follows
+	frameKey    // a key follows, unless length is 0
 )
 
 const flagPartial = 1
@@ -76,10 +85,16 @@ func parseFrame(b []byte) (header, []byte, error) {
 		valid = h.length > 0 && b[1] <= flagPartial
 	case frameControl:
 		want, valid = h.length, valid && h.length <= link.MaxControl
-	case frameOffer:
+	case frameOffer, frameLookup, frameKey:
 		want = offerSize
-	case frameAck, frameAsk, frameSwitch:
-	case frameEnd, frameClose, frameAccepted, frameDeclined:
+	case frameResume:
+		want = positionsSize
+	case frameAck:
+		if len(payload) > 0 {
+			want = unreadSize
+		}
+	case frameAsk, frameSwitch:
+	case frameEnd, frameClose, frameAccepted, frameDeclined, frameSwitched, frameReset, frameHold:
 		valid = valid && h.length == 0
 	default:
 		valid = false

@@ -21,6 +21,10 @@ const (
 	// featureSocket is the extension that makes a connection behave as a socket
 	// does: acceptance, the receiver's account of its buffer, and an assigned port.
 	featureSocket = 1 << 0
+	// featureResume lets a connection move to another queue pair, and featureTCP
+	// to one in a tunnel. Both need featureSocket.
+	featureResume = 1 << 1
+	featureTCP    = 1 << 2
 
 	minMTU = 256
 	maxMTU = 4096
@@ -40,6 +44,7 @@ type greeting struct {
 	beacon    uint64
 	identity  uint64
 	port      uint16 // if not 0, the dialer's port as the listener's user sees it
+	ticket    string // in a reply with featureResume
 }
 
 func (g greeting) encode() []byte {
@@ -48,9 +53,9 @@ func (g greeting) encode() []byte {
 	b = order.AppendUint32(b, g.beaconKey)
 	b = order.AppendUint64(b, g.beacon)
 	b = order.AppendUint64(b, g.identity)
-	if g.port != 0 {
-		b[5] += portSize
-		b = order.AppendUint16(b, g.port)
+	if g.port != 0 || g.ticket != "" {
+		b = append(order.AppendUint16(b, g.port), g.ticket...)
+		b[5] = uint8(len(b))
 	}
 	return b
 }
@@ -83,7 +88,7 @@ func parseGreeting(b []byte) (greeting, error) {
 		identity:  order.Uint64(b[24:]),
 	}
 	if g.features&featureSocket != 0 && b[5] >= greetingSize+portSize {
-		g.port = order.Uint16(b[greetingSize:])
+		g.port, g.ticket = order.Uint16(b[greetingSize:]), string(b[greetingSize+portSize:b[5]])
 	}
 	switch {
 	case g.receives < minDepth:

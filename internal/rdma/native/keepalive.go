@@ -14,6 +14,9 @@ func (c *conn) Tick(probe, second bool) {
 		c.tx.demand.endPeriod()
 		c.tidyOverflows()
 		c.returnIdleBlock()
+		c.tickResume()
+		// The peer's statistics show what has not been read.
+		c.ackDue = c.ackDue || c.extended && !c.rx.closed && (c.rx.consumed != c.rx.reported || c.rx.overflow.length != c.rx.toldUnread)
 	}
 }
 

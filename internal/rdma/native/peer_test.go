@@ -212,7 +212,7 @@ func TestStrangeListenerIsPassedOver(t *testing.T) {
 	for words, answer := range map[string]func(greeting) []byte{
 		"does not speak":  func(greeting) []byte { return []byte("HTTP/1.1 400") },
 		"version 2":       func(g greeting) []byte { g.version++; return g.encode() },
-		"features 0x2":    func(g greeting) []byte { g.features = 2; return g.encode() },
+		"features 0x8":    func(g greeting) []byte { g.features = 8; return g.encode() },
 		"posts 1 receive": func(g greeting) []byte { g.receives = 1; return g.encode() },
 		"is closing or":   nil,
 	} {
@@ -234,9 +234,13 @@ func TestStrangeListenerIsPassedOver(t *testing.T) {
 
 // sendRequest sends the listener a request with this private data, and returns the answer.
 func sendRequest(t *testing.T, w *World, private []byte) verbs.CMEvent {
+	return sendRequestTo(t, w, w.Listener.Addr(), private)
+}
+
+func sendRequestTo(t *testing.T, w *World, to netip.AddrPort, private []byte) verbs.CMEvent {
 	events := make(chan verbs.CMEvent, 8)
 	id := rawID(t, w.Client, func(event verbs.CMEvent) { events <- event })
-	Check(t, id.ResolveAddr(netip.AddrPort{}, w.Listener.Addr(), time.Second))
+	Check(t, id.ResolveAddr(netip.AddrPort{}, to, time.Second))
 	<-events
 	Check(t, id.ResolveRoute(time.Second))
 	<-events

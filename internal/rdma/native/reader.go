@@ -12,12 +12,16 @@ type receiver struct {
 	inflow
 	ring, previousRing     []byte
 	pinned, previousPinned *rdma.Memory // nil for the base ring
+	keyed                  bool         // the peer may WRITE to ring
 	offer                  offer
+	switches               uint8 // how many have been received
+	confirmDue             bool  // the last one, by a Switched frame
 
-	lent     bool     // Peek has lent bytes of a window, which must stay where they are
-	overflow overflow // unread bytes that come before those in the windows
-	limit    int      // the most unread bytes to hold
-	toldHeld int      // the last held that the peer was told
+	lent       bool     // Peek has lent bytes of a window, which must stay where they are
+	overflow   overflow // unread bytes that come before those in the windows
+	limit      int      // the most unread bytes to hold
+	toldUnread int      // the last overflow.length that the peer was told
+	toldHeld   int      // the last held that the peer was told
 
 	ended, closed bool // by the peer
 }

@@ -17,20 +17,27 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 	if err := c.credits.receive(h.credits); err != nil {
 		return err
 	}
+	if c.committed = true; c.resume.awaiting || h.kind == frameResume {
+		return c.resumed(h, payload)
+	}
 	if h.consumed != c.tx.consumed {
+		if err := c.tx.acknowledge(h.consumed); err != nil {
+			return err
+		}
+		c.dropFormerWindow()
 		c.Notify(link.Send)
 	}
-	if err := c.tx.acknowledge(h.consumed); err != nil {
-		return err
-	}
-	if err := c.control.returned(h.taken); err != nil {
+	if err := c.control.peerTook(h.taken); err != nil {
 		return err
 	}
 	rx := &c.rx
 	switch {
-	case h.kind == frameAck && h.length != 0 && !c.extended:
+	case h.kind == frameAck && (h.length != 0 || len(payload) > 0) && !c.extended:
 		return fmt.Errorf("it sent an Ack of length %d", h.length)
 	case h.kind == frameAck:
+		if c.tx.peerUnread = 0; len(payload) > 0 {
+			c.tx.peerUnread = int(min(order.Uint32(payload), 2*maxBuffer))
+		}
 		if held := int(min(h.length, maxBuffer)); held != c.tx.peerHeld {
 			if held > c.tx.peerHeld && c.tx.staging != nil {
 				c.tx.demand.rest = idlePeriods // a larger window would not help a reader that has stopped
@@ -39,6 +46,8 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 			c.Notify(link.Send)
 		}
 		return nil
+	case h.kind > frameResume:
+		return c.receivedMoving(h, payload)
 	case rx.closed:
 		return fmt.Errorf("it sent a frame of kind %d after closing", h.kind)
 	case h.kind == frameAccepted, h.kind == frameDeclined:
@@ -46,7 +55,7 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 	case h.kind == frameControl:
 		return c.control.arrived(payload)
 	case h.kind == frameOffer:
-		return c.offered(h.length, link.Key{Addr: order.Uint64(payload), RKey: order.Uint32(payload[8:])})
+		return c.offered(h.length, parseKey(payload))
 	case h.kind == frameClose:
 		rx.closed = true
 		c.Notify(link.Send)
@@ -60,7 +69,7 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 		return c.asked(h.length)
 	case h.kind == frameSwitch:
 		return c.switched(h.length)
-	case h.kind == frameWritten && rx.pinned == nil:
+	case h.kind == frameWritten && !rx.keyed:
 		return errors.New("it claims to have written to a window that it has no key for")
 	}
 	offset, err := rx.accept(h.length, h.partial)

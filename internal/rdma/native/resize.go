@@ -45,12 +45,16 @@ const (
 type offer struct {
 	stage  offerStage
 	pinned *rdma.Memory // nil refuses
+	keyed  bool         // it is pinned for the present queue pair
 }
 
 func (c *conn) considerGrowth() {
 	tx := &c.tx
 	size := tx.demand.wants(tx.size)
-	if size == 0 || size > tx.limit-tx.peerHeld || tx.growth.stage != growthNone || tx.finishing() || !tx.settled() {
+	if tx.staging == nil {
+		size = tx.demand.wants(baseWindow)
+	}
+	if size == 0 || size > tx.limit-tx.peerHeld || tx.growth.stage != growthNone || tx.finishing() || !tx.settled() || tx.unconfirmed {
 		return
 	}
 	tx.growth = growth{stage: growthPinning, size: size}
@@ -71,7 +75,7 @@ func (c *conn) abandonGrowth() {
 // queueResize queues the sender's next step to another window, if one is due.
 func (c *conn) queueResize() bool {
 	tx := &c.tx
-	next := tx.growth
+	next, former := tx.growth, formerWindow{tx.window, tx.ring, tx.mapping}
 	switch {
 	case next.stage == growthPinned:
 		tx.growth.stage = growthAsked
@@ -81,14 +85,18 @@ func (c *conn) queueResize() bool {
 		return false
 	case next.stage == growthGranted:
 		tx.ring = next.staging.Bytes
-	case next.stage == growthNone && tx.staging != nil && tx.demand.over() && tx.settled():
-		tx.ring = c.frames.Bytes[baseOutOffset:][:baseWindow]
+	case next.stage == growthNone && tx.mapping != nil && tx.demand.over() && tx.settled():
+		tx.ring = c.base.Bytes[baseOutOffset:][:baseWindow]
 	default:
 		return false
 	}
-	c.DropWindow(tx.staging, false)
-	tx.staging, tx.target, tx.growth, tx.demand = next.staging, next.target, growth{}, demand{}
+	resumable := c.resume.resumer != nil
+	if c.DropWindow(tx.mapping, resumable); resumable {
+		tx.former, tx.switches, tx.unconfirmed = former, tx.switches+1, true
+	}
+	tx.mapping, tx.staging, tx.target, tx.growth, tx.demand = next.staging, next.staging, next.target, growth{}, demand{}
 	tx.switchTo(len(tx.ring))
+	c.dropFormerWindow()
 	c.queueFrame(header{kind: frameSwitch, length: uint32(next.size)})
 	c.refill()
 	c.Notify(link.Send)
@@ -116,7 +124,7 @@ func (c *conn) dropEndedStaging() {
 	if !tx.ended || tx.writes > 0 {
 		return
 	}
-	c.DropWindow(tx.staging, tx.lent)
+	c.DropWindow(tx.staging, tx.lent || c.resume.resumer != nil)
 	c.DropWindow(tx.growth.staging, false)
 	tx.staging, tx.growth.staging = nil, nil
 }
@@ -134,7 +142,7 @@ func (c *conn) asked(size uint32) error {
 	}
 	o.stage = offerPinning
 	c.PinWindow(int(size), verbs.LocalWrite|verbs.RemoteWrite, func(a *rdma.Memory) {
-		*o = offer{offerDue, a}
+		*o = offer{offerDue, a, true}
 		if c.rx.ended {
 			c.withdrawOffer()
 		}
@@ -148,8 +156,7 @@ func (c *conn) queueOffer() {
 	o.stage = offerNone
 	if o.pinned != nil {
 		o.stage, h.length = offerMade, uint32(len(o.pinned.Bytes))
-		order.PutUint64(key[:], o.pinned.Key().Addr)
-		order.PutUint32(key[8:], o.pinned.Key().RKey)
+		putKey(&key, o.pinned.Key())
 	}
 	c.queueFrame(h, key[:])
 }
@@ -161,7 +168,7 @@ func (c *conn) withdrawOffer() {
 
 func (c *conn) switched(size uint32) error {
 	rx := &c.rx
-	ring, next := c.frames.Bytes[baseInOffset:][:baseWindow], rx.offer.pinned
+	ring, next := c.base.Bytes[baseInOffset:][:baseWindow], rx.offer.pinned
 	switch {
 	case size == 0 && rx.offer.stage == offerNone && rx.pinned != nil:
 	case rx.offer.stage == offerMade && uint64(size) == uint64(len(next.Bytes)):
@@ -173,7 +180,8 @@ func (c *conn) switched(size uint32) error {
 		return err
 	}
 	rx.previousRing, rx.previousPinned = rx.ring, rx.pinned
-	rx.ring, rx.pinned, rx.offer = ring, next, offer{}
+	rx.ring, rx.pinned, rx.keyed, rx.offer = ring, next, rx.offer.keyed, offer{}
+	rx.switches, rx.confirmDue = rx.switches+1, c.resume.resumer != nil
 	if rx.behind() {
 		c.DropWindow(rx.previousPinned, true) // every WRITE to it came before this frame
 	}

@@ -45,10 +45,13 @@ type sendQueue struct {
 	frames int // buffers in use
 	buffer int // the next one
 
-	block   *rdma.Memory // the large buffers, or nil
-	large   int          // how many of them are in use
-	busy    bool         // one has been used in this second
-	refused bool         // no block could be had in this second
+	direct [sendBuffers]directFrame // for each buffer that Put filled last
+
+	block     *rdma.Memory // the large buffers, or nil
+	large     int          // how many of them are in use
+	busy      bool         // one has been used in this second
+	borrowing bool
+	refused   bool // no block could be had in this second
 }
 
 // allowsFrame reports whether a frame fits, with spare buffers and slots left over.
@@ -68,6 +71,7 @@ func (q *sendQueue) payloadLimit() int {
 func (c *conn) takeBuffer(size int) (memory *rdma.Memory, offset int) {
 	q := &c.queue
 	i := q.buffer
+	q.direct[i].bytes = nil
 	q.buffer, q.frames = (i+1)%sendBuffers, q.frames+1
 	if size <= smallFrame {
 		return c.frames, sendOffset + i*smallFrame
@@ -76,12 +80,12 @@ func (c *conn) takeBuffer(size int) (memory *rdma.Memory, offset int) {
 	return q.block, i * frameSize
 }
 
-// borrowBlock tries to get large buffers. It may release the lock meanwhile, and
-// only the writer calls it.
+// borrowBlock tries to get large buffers. It may release the lock meanwhile.
 func (c *conn) borrowBlock() {
-	if q := &c.queue; q.block == nil && !q.refused {
-		block := c.BorrowSendBuffers()
-		q.block, q.refused, q.busy = block, block == nil, true
+	if q := &c.queue; q.block == nil && !q.refused && !q.borrowing && c.Endpoint.Ready() {
+		q.borrowing = true
+		block := c.BorrowSendBuffers() // the endpoint cannot finish meanwhile
+		q.block, q.refused, q.busy, q.borrowing = block, block == nil, true, false
 	}
 }
 
@@ -93,6 +97,7 @@ func (c *conn) returnIdleBlock() {
 	case q.large > 0:
 		c.probe() // its completion retires the unsignaled frames
 	default:
+		c.salvage()
 		q.block = nil
 		c.ReturnSendBuffers()
 	}

@@ -172,7 +172,13 @@ func TestCommitsStayWhole(t *testing.T) {
 func commitAtRandom(t *testing.T, c *conn, data []byte, seed uint64, boundaries *sync.Map) {
 	random := rand.New(rand.NewPCG(seed, 1))
 	for at := 0; at < len(data); {
-		room, err := c.Reserve(min(1+random.IntN(1<<random.IntN(18)), len(data)-at))
+		want := min(1+random.IntN(1<<random.IntN(18)), len(data)-at)
+		if boundaries.Store(at+want, true); c.Put(data[at : at+want]) {
+			at += want
+			continue
+		}
+		boundaries.Delete(at + want)
+		room, err := c.Reserve(want)
 		if room == nil && err == nil {
 			c.Wait(link.Send)
 			continue

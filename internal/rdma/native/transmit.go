@@ -8,7 +8,7 @@ import (
 // IdlePinned is how many bytes an idle connection pins, before rounding to pages.
 const IdlePinned = sendOffset + sendBuffers*smallFrame
 
-// The layout of conn.frames. Only the buffers are pinned.
+// The layout of conn.base, whose first part is that of conn.frames. Only the buffers are pinned.
 const (
 	sendOffset    = receiveDepth * frameSize
 	baseInOffset  = 16 << 10
@@ -35,7 +35,7 @@ func (c *conn) transmit() {
 		return
 	}
 	c.refill()
-	for c.operations.Waiting() && !c.tx.closing && c.queue.Room() > 1 {
+	for c.operations.Waiting() && !c.tx.closing && !c.holdsOperations() && c.queue.Room() > 1 {
 		piece, work, ok := c.operations.Next(c.keepalive.due)
 		if !ok {
 			break
@@ -51,16 +51,22 @@ func (c *conn) transmit() {
 	c.queueProbe()
 	c.PostSends()
 	c.watchTail()
+	c.committed = c.committed || c.dialer
 	if !c.tx.unsent() || c.rx.closed {
 		c.StopPolled()
 	}
 }
 
 func (c *conn) queueAck() {
-	if c.extended {
-		c.rx.toldHeld = c.rx.held()
+	rx := &c.rx
+	if !c.extended {
+		c.queueFrame(header{kind: frameAck})
+		return
 	}
-	c.queueFrame(header{kind: frameAck, length: uint32(c.rx.toldHeld)})
+	rx.toldHeld, rx.toldUnread = rx.held(), rx.overflow.length
+	var unread [unreadSize]byte
+	order.PutUint32(unread[:], uint32(rx.toldUnread))
+	c.queueFrame(header{kind: frameAck, length: uint32(rx.toldHeld)}, unread[:min(rx.toldUnread, 1)*unreadSize])
 }
 
 // maySendOther reports whether a frame that is not data may be sent.
@@ -82,13 +88,21 @@ func (c *conn) queueOther() bool {
 		c.queueAck()
 	case c.rx.closed && !tx.closing:
 		return false
-	case c.rx.closed, tx.closing && !tx.unsent() && c.control.out.count == 0:
+	case c.rx.closed, tx.closing && !tx.unsent() && !c.control.unsent():
 		tx.ended, tx.closed = true, true
 		c.queueFrame(header{kind: frameClose})
 		// On iWARP a send completes when it has left. Only an answer proves arrival.
 		c.keepalive.due = c.iwarp
-	case c.control.out.count > 0:
-		message := c.control.out.pop()
+	case c.queueMoving():
+	case tx.switchDue && tx.posted == tx.start:
+		tx.switchDue = false
+		h := header{kind: frameSwitch}
+		if tx.size != baseWindow {
+			h.length = uint32(tx.size)
+		}
+		c.queueFrame(h)
+	case c.control.unsent():
+		message := c.control.next()
 		c.queueFrame(header{kind: frameControl, length: uint32(len(message))}, message)
 	case c.rx.offer.stage == offerDue:
 		c.queueOffer()
@@ -106,14 +120,15 @@ func (c *conn) queueOther() bool {
 // window is the base one, and otherwise behind a WRITE of them.
 func (c *conn) queueData() bool {
 	tx := &c.tx
-	if tx.posted == tx.released || c.rx.closed || !c.credits.allowData() {
+	if tx.posted == tx.released || tx.switchDue && tx.posted == tx.start || c.rx.closed || !c.credits.allowData() {
 		return false
 	}
 	limit := c.queue.payloadLimit()
 	if tx.staging != nil {
 		limit = min(tx.piece(), c.Device().MaxMessage())
 	}
-	offset, n := tx.next(limit)
+	w, ring := tx.ringAt(tx.posted)
+	offset, n := tx.next(w, limit)
 	write := n > c.queue.payloadLimit()
 	if !c.queue.allowsFrame(1) || write && c.queue.Room() < 3 {
 		return false
@@ -124,7 +139,7 @@ func (c *conn) queueData() bool {
 		c.considerGrowth()
 	}
 	if !write {
-		c.queueFrame(h, tx.ring[offset:offset+n])
+		c.queueFrame(h, ring[offset:offset+n])
 		return true
 	}
 	c.queue.push(request{kind: requestWrite}, false, verbs.SendRequest{
@@ -139,8 +154,8 @@ func (c *conn) queueData() bool {
 }
 
 // queueFrame completes h with all that the peer is owed, and queues the SEND of it
-// and of the parts of its payload.
-func (c *conn) queueFrame(h header, payload ...[]byte) {
+// and of the parts of its payload. It returns the payload in the send buffer.
+func (c *conn) queueFrame(h header, payload ...[]byte) []byte {
 	h.credits, h.taken, h.consumed = c.credits.spend(), c.control.report(), c.rx.consumed
 	c.rx.reported, c.ackDue = c.rx.consumed, false
 
@@ -169,6 +184,7 @@ func (c *conn) queueFrame(h header, payload ...[]byte) {
 		signal = c.signalWrite() || signal
 	}
 	c.queue.push(r, signal, work)
+	return memory.Bytes[offset+headerSize : offset+size]
 }
 
 // Sent implements rdma.Session.

@@ -56,13 +56,16 @@ func (o *outflow) commit(n int, more bool) {
 // release stops holding back what was committed.
 func (o *outflow) release() { o.released = o.committed }
 
-// next returns the bytes to send next, at most limit of them.
-func (o *outflow) next(limit int) (offset, n int) {
+// next returns the bytes to send next, at most limit of them, in their window w.
+// That is the former one only after a resume.
+func (o *outflow) next(w window, limit int) (offset, n int) {
 	if o.posted == o.burst {
-		o.burst = o.released
+		if o.burst = o.released; o.posted < o.start {
+			o.burst = o.start
+		}
 	}
-	offset = o.offset(o.posted)
-	return offset, min(int(o.burst-o.posted), o.size-offset, limit)
+	offset = w.offset(o.posted)
+	return offset, min(int(o.burst-o.posted), w.size-offset, limit)
 }
 
 // post accounts for n bytes from next, and reports whether their burst goes on.

@@ -155,7 +155,7 @@ func TestStagingWaitsForItsCompletion(t *testing.T) {
 	o := outflow{window: window{size: firstWindow}}
 	for range firstWindow / o.piece() {
 		o.commit(o.piece(), false)
-		_, n := o.next(o.piece())
+		_, n := o.next(o.window, o.piece())
 		o.post(n, true)
 	}
 	Check(t, o.acknowledge(firstWindow))

@@ -9,7 +9,8 @@ import (
 type sender struct {
 	outflow
 	ring         []byte
-	staging      *rdma.Memory // holds ring, unless that is the base one
+	mapping      *rdma.Memory // holds ring, unless that is the base one
+	staging      *rdma.Memory // mapping, while it is pinned and the peer's window has a key
 	target       link.Key
 	lent         bool
 	lentOverflow bool     // the loan is in overflow, and not in ring
@@ -17,9 +18,16 @@ type sender struct {
 	limit        int      // the most bytes that the peer's reader may be behind
 	peerHeld     int      // the peer's last receiver.held
 	delivered    uint64   // the peer's device has acknowledged this much
+	peerUnread   int      // the bytes in the peer's overflow, as last reported
 	run          run
 	demand       demand
 	growth       growth
+
+	// For a resume.
+	former      formerWindow
+	switches    uint8 // how many have been made
+	unconfirmed bool  // the peer is not known to have the last Switch frame
+	switchDue   bool  // that frame is sent again, after the bytes before it
 
 	ending, ended     bool // CloseWrite was called; its frame was posted
 	closing, closed   bool // the same for Close
@@ -27,7 +35,9 @@ type sender struct {
 }
 
 // unsent reports whether committed bytes have not been posted.
-func (tx *sender) unsent() bool { return tx.posted != tx.committed || tx.overflow.length > 0 }
+func (tx *sender) unsent() bool {
+	return tx.posted != tx.committed || tx.overflow.length > 0 || tx.switchDue
+}
 
 // finishing reports whether the ring has the last bytes of the stream.
 func (tx *sender) finishing() bool { return tx.ending && tx.overflow.length == 0 }
@@ -35,7 +45,7 @@ func (tx *sender) finishing() bool { return tx.ending && tx.overflow.length == 0
 // maySwitch reports whether the next window could start after the bytes in the
 // ring. It must keep the cells of the overflow where they are.
 func (tx *sender) maySwitch() bool {
-	return !tx.lent && (tx.overflow.length == 0 || tx.offset(tx.committed)%cell == 0)
+	return !tx.lent && !tx.unconfirmed && (tx.overflow.length == 0 || tx.offset(tx.committed)%cell == 0)
 }
 
 // Reserve implements link.Link.
@@ -46,7 +56,7 @@ func (c *conn) Reserve(want int) ([]byte, error) {
 	if want > smallPayload || tx.unsent() {
 		c.borrowBlock()
 	}
-	if err := c.SendError(c.rx.closed, tx.ending); err != nil {
+	if err := c.sendError(); err != nil {
 		return nil, err // lent stays: whoever held a loan that is now void may still write to it
 	}
 	tx.lent, tx.lentOverflow = false, false
@@ -85,7 +95,7 @@ func (c *conn) Commit(n int, more bool) error {
 	c.Lock()
 	defer c.Unlock()
 	tx := &c.tx
-	if err := c.SendError(c.rx.closed, tx.ending); err != nil {
+	if err := c.sendError(); err != nil {
 		return err
 	}
 	if tx.lent = false; tx.lentOverflow {
@@ -144,9 +154,11 @@ func (c *conn) put(head, p []byte) bool {
 		c.flush()
 		return true
 	}
-	tx.next(n)
+	tx.next(tx.window, n)
 	tx.post(n, false)
-	c.queueFrame(header{kind: frameData, length: uint32(n)}, head, p)
+	buffer := c.queue.buffer
+	payload := c.queueFrame(header{kind: frameData, length: uint32(n)}, head, p)
+	c.queue.direct[buffer] = directFrame{tx.posted - uint64(n), payload}
 	c.PostSends()
 	c.watchTail()
 	return true

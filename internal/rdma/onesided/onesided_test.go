@@ -153,7 +153,7 @@ func TestQueueKeepsToItsLimits(t *testing.T) {
 	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		a, _ := w.Pair()
 		_, local := Register(t, a, 1<<20, link.Sink)
-		q := onesided.Queue{Device: deviceOf(a), MaxPieces: 8, MaxFetches: 2}
+		q := onesided.Queue{Home: onesided.Domain{Device: deviceOf(a)}, Device: deviceOf(a), MaxPieces: 8, MaxFetches: 2}
 		var outcomes []error
 		for range 2 {
 			Check(t, q.Start(&link.Operation{

@@ -21,11 +21,16 @@ const (
 // session that owns the send queue takes requests from Next, and reports their
 // completions. The session sets the exported fields, and its lock guards the queue.
 type Queue struct {
-	Device     *rdma.Device
-	Beacon     link.Key // a byte that the peer lets this side READ
-	Inline     int      // the most bytes in an inline request
-	MaxPieces  int      // its share of the send queue
-	MaxFetches int      // the most READs and atomics at once that both devices allow
+	Home       Domain       // of the local registrations
+	Device     *rdma.Device // of the present queue pair
+	Beacon     link.Key     // a byte that the peer lets this side READ
+	Inline     int          // the most bytes in an inline request
+	MaxPieces  int          // its share of the send queue
+	MaxFetches int          // the most READs and atomics at once that both devices allow
+
+	Resumable bool // so Operation.Posted is not called
+	Away
+	moving
 
 	waiting []*link.Operation // from first on, not yet posted in full
 	first   int
@@ -65,13 +70,13 @@ func (q *Queue) check(op *link.Operation) error {
 	switch {
 	case op.Verb != link.Read && op.Verb != link.Write && !atomic:
 		return fmt.Errorf("unknown remote operation %d", op.Verb)
-	case atomic && !q.Device.Limits.Atomics:
-		return fmt.Errorf("%s has no atomic operations: %w", q.Device.Name, errors.ErrUnsupported)
-	case local == nil || !local.PinnedOn(q.Device):
+	case atomic && !q.Home.Atomics():
+		return fmt.Errorf("%s has no atomic operations: %w", q.Home.Device.Name, errors.ErrUnsupported)
+	case local == nil || local.domain != q.Home || local.closed.Load():
 		return fmt.Errorf("the local memory is not registered with %s", q.Device.Name)
-	case op.LocalOffset > uint64(len(local.Bytes)) || length > uint64(len(local.Bytes))-op.LocalOffset:
-		return fmt.Errorf("%d bytes at %d lie outside the %d that are registered", length, op.LocalOffset, len(local.Bytes))
-	case op.Verb != link.Write && local.access&verbs.LocalWrite == 0:
+	case op.LocalOffset > uint64(len(local.bytes)) || length > uint64(len(local.bytes))-op.LocalOffset:
+		return fmt.Errorf("%d bytes at %d lie outside the %d that are registered", length, op.LocalOffset, len(local.bytes))
+	case op.Verb != link.Write && local.rights&(link.Sink|link.PeerWrite) == 0:
 		return errors.New("the local memory is not registered as a destination")
 	}
 	return nil
@@ -84,13 +89,18 @@ func (q *Queue) Waiting() bool { return q.first < len(q.waiting) }
 // With probeDue it starts no READ or atomic, so that a keepalive gets its turn.
 func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 	op := q.waiting[q.first]
+	remote, ok, ended := q.resolve(op)
+	for ended && q.Waiting() {
+		op = q.waiting[q.first]
+		remote, ok, ended = q.resolve(op)
+	}
 	p = Piece{op: op, length: 8, fetch: op.Verb != link.Write || q.confirm, last: true}
-	if q.pieces >= q.MaxPieces || q.bytes >= maxPostedBytes || p.fetch && (q.fetches >= q.MaxFetches || probeDue) {
+	if !ok || q.pieces >= q.MaxPieces || q.bytes >= maxPostedBytes || p.fetch && (q.fetches >= q.MaxFetches || probeDue) {
 		return p, work, false
 	}
 	work = verbs.SendRequest{
-		RemoteAddr: op.Remote.Addr + op.RemoteOffset + uint64(q.offset),
-		RKey:       op.Remote.RKey,
+		RemoteAddr: remote.Addr + op.RemoteOffset + uint64(q.offset),
+		RKey:       remote.RKey,
 		CompareAdd: op.Operand,
 		Swap:       op.Swap,
 	}
@@ -108,7 +118,7 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 			work.Flags = verbs.Inline
 		}
 	}
-	work.Local = op.Local.(*registration).Buffer(int(op.LocalOffset)+int(q.offset), int(p.length))
+	work.Local = op.Local.(*registration).on(q.Device).Buffer(int(op.LocalOffset)+int(q.offset), int(p.length))
 	if q.confirm {
 		work, q.confirm = q.beaconRead(), false
 	} else if p.last && !p.fetch && q.Device.IWARP() {
@@ -119,7 +129,7 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 	}
 	q.pieces, q.bytes, q.offset = q.pieces+1, q.bytes+int(p.length), q.offset+p.length
 	if p.last {
-		if op.Posted != nil {
+		if op.Posted != nil && !q.Resumable {
 			op.Posted()
 		}
 		q.waiting[q.first] = nil
@@ -149,6 +159,7 @@ func (p Piece) End(err error) {
 // Fail ends the operations that are Waiting. The session has called End for the
 // pieces on the send queue, and the queue pair is destroyed.
 func (q *Queue) Fail(err error) {
+	q.Doubt(err)
 	for _, op := range q.waiting[q.first:] {
 		op.Done(err)
 	}

@@ -34,6 +34,7 @@ type Node struct {
 	Addr      netip.Addr
 	Quota     *quota.Group
 	Protocols []rdma.Protocol
+	Config    rdma.Config
 
 	logMu sync.Mutex
 	log   []report.Event
@@ -54,7 +55,7 @@ func NewNode(t testing.TB, driver verbs.Driver, addr netip.Addr, tune ...func(*r
 	for _, f := range tune {
 		f(&config)
 	}
-	n.Engine = rdma.New(config)
+	n.Engine, n.Config = rdma.New(config), config
 	t.Cleanup(func() {
 		n.Close()
 		for _, u := range n.Quota.Usage() {

@@ -49,7 +49,11 @@ type scriptedSession struct {
 	s *Scripted
 }
 
-type unusedLink struct{ link.Link }
+// unusedLink nests its Link so deeply that the endpoint's methods take precedence.
+type (
+	unusedLink struct{ nestedLink }
+	nestedLink struct{ link.Link }
+)
 
 // DialFrom connects the peer from a node of its own.
 func (s *Scripted) DialFrom(t testing.TB, n *Node, to netip.AddrPort) error {

@@ -40,7 +40,7 @@ func (id *cmID) peerGone() {
 	case id.state == idREQSent:
 		reason = verbs.RejectNoListener
 	case id.state == idEstablished, id.state == idDREQSent, id.establishedEarly():
-		event, reason = verbs.Disconnected, 0
+		event, reason = verbs.Disconnected, verbs.StatusProcessGone
 	case id.state < idREQSent || id.state > idEstablished:
 		return
 	}

@@ -28,6 +28,7 @@ const (
 // A Driver is one software device on one IP address. It implements [verbs.Driver].
 type Driver struct {
 	addr    netip.Addr // without a zone
+	name    string
 	guid    uint64
 	profile Profile
 	hooks   Hooks
@@ -75,7 +76,7 @@ func New(addr netip.Addr) (*Driver, error) {
 	return Start(addr, Options{})
 }
 
-// Options are for tests. The zero value is the device that New starts.
+// Options are for tests and tunnels. The zero value is the device that New starts.
 type Options struct {
 	Profile Profile
 	Hooks   Hooks
@@ -108,6 +109,7 @@ func Start(addr netip.Addr, o Options) (_ *Driver, err error) {
 	}
 	d := &Driver{
 		addr: addr.WithZone(""), profile: o.Profile, carrier: o.Carrier, link: o.CarrierInfo,
+		name:    cmp.Or(o.Profile.Name, DeviceName),
 		hooks:   cmp.Or[Hooks](o.Hooks, noHooks{}),
 		random:  rand.New(rand.NewChaCha8(o.Seed)),
 		devices: map[*device]struct{}{},
@@ -180,7 +182,7 @@ func (d *Driver) Devices() ([]verbs.DeviceInfo, error) {
 }
 
 func (d *Driver) info() verbs.DeviceInfo {
-	info := verbs.DeviceInfo{Name: DeviceName, GUID: d.guid, Transport: verbs.RoCE, UserSpace: true, Ports: []verbs.Port{d.port()}}
+	info := verbs.DeviceInfo{Name: d.name, GUID: d.guid, Transport: verbs.RoCE, UserSpace: true, Ports: []verbs.Port{d.port()}}
 	info.Addr, info.Driver, info.HostHasIWARP = d.addr, d.profile.Driver, d.profile.IWARP
 	if d.profile.IWARP {
 		info.Transport = verbs.IWARP
@@ -198,7 +200,7 @@ func (d *Driver) port() verbs.Port {
 func (d *Driver) Open(name string) (verbs.Device, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if name != DeviceName || d.removed {
+	if name != d.name || d.removed {
 		return nil, fmt.Errorf("open %q: %w: %w", name, verbs.ErrNoDevice, syscall.ENODEV)
 	}
 	if err := d.hooks.Allocate(Object{Kind: Device}); err != nil {

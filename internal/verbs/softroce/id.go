@@ -216,7 +216,7 @@ func (id *cmID) Route() (route verbs.Route, err error) {
 	err = id.do("query the route", func() error {
 		route.Local, route.Remote = id.local, id.remote
 		if id.onDevice() {
-			route.Device, route.Port = DeviceName, portNumber
+			route.Device, route.Port = id.d.name, portNumber
 		}
 		return nil
 	})

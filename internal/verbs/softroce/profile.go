@@ -15,6 +15,8 @@ const None = -1
 // A Profile gives the device the limits of some adapter. The zero value is
 // the device at its best.
 type Profile struct {
+	// Name is the device's name, in place of DeviceName.
+	Name               string
 	MaxCQEntries       int // 65,536
 	MaxQPRequests      int // 16,384
 	CompletionVectors  int // 4
