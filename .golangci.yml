@@ -46,7 +46,7 @@ linters:
             - &wait github.com/verbline/verbline/internal/wait
         # Verbs and their drivers.
         drivers:
-          files: ["**/internal/verbs/**", "**/internal/portaddr/**", "!$test"]
+          files: ["**/internal/verbs/**", "**/internal/portaddr/**", "**/internal/rails/**", "!$test"]
           list-mode: strict
           allow:
             - $gostd

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/verbline/verbline/internal/rails"
 	"github.com/verbline/verbline/internal/sys"
 	"github.com/verbline/verbline/internal/units"
 	"github.com/verbline/verbline/quota"
@@ -68,6 +69,11 @@ type Config struct {
 	// pauses and goes on with another: on the same address, on another rail, or over
 	// TCP if both ends allow that. VERBLINE_RESUME=off sets it.
 	NoResume bool
+	// Rails are the interfaces, prefixes and addresses of this host to which RDMA
+	// connections may move, and over which they spread. Both ends must list theirs.
+	// With SoftRoCE, each address starts a further software device. VERBLINE_RAILS;
+	// by default only the dialled address is used.
+	Rails []string
 	// ResumePort is the port, for RDMA and for TCP, on which a Node takes the resumes
 	// of the RDMA connections that it has accepted. It is open only while there are
 	// any, on their local addresses. VERBLINE_RESUME_PORT; the default is a free one.
@@ -130,6 +136,10 @@ func (c Config) resolve() (Config, error) {
 		on, err := parseSwitch(text)
 		return !on, err
 	}, func(bool) error { return nil })
+	fill(&r, "Rails", "VERBLINE_RAILS", &c.Rails, c.Rails != nil, parseList, func(entries []string) error {
+		_, err := rails.Parse(entries)
+		return err
+	})
 	fill(&r, "ResumePort", "VERBLINE_RESUME_PORT", &c.ResumePort, c.ResumePort != 0, parseNumber, between(0, 65535))
 	fill(&r, "Linger", "VERBLINE_LINGER", &c.Linger, c.Linger != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	eager := fill(&r, "EagerLimit", "VERBLINE_EAGER_LIMIT", &c.EagerLimit, c.EagerLimit != 0, parseSize, between(minPiece, maxPiece))
@@ -156,7 +166,7 @@ func (c Config) resolve() (Config, error) {
 
 // clone returns a copy that shares nothing which its holder could change.
 func (c Config) clone() Config {
-	c.Paths, c.SHMUsers = slices.Clone(c.Paths), slices.Clone(c.SHMUsers)
+	c.Paths, c.SHMUsers, c.Rails = slices.Clone(c.Paths), slices.Clone(c.SHMUsers), slices.Clone(c.Rails)
 	c.RetryCount, c.RNRRetryCount = new(*c.RetryCount), new(*c.RNRRetryCount)
 	if c.TOSIsSet() {
 		c.TOS = new(*c.TOS)

@@ -45,7 +45,7 @@ func TestBadVariablesAreNamed(t *testing.T) {
 		{"PATHS", "shm,udp", `"udp" is not a path`}, {"PATHS", "shm,shm", "twice"}, {"PATHS", "shm,", "not a path"},
 		{"SHM_USERS", "no-such-user-anywhere", "known user"}, {"SOFT_ROCE", "on", "not an IP address"},
 		{"SOFT_ROCE", "0.0.0.0", "one interface"}, {"CQ_SIZE", "0", "between"}, {"RETRY_COUNT", "8", "between 0 and 7"},
-		{"RNR_RETRY_COUNT", "-1", "between"}, {"TOS", "high", "whole number"}, {"TOS", "256", "between"}, {"IWARP", "maybe", "neither"}, {"FALLBACK_DELAY", "0s", "between"},
+		{"RNR_RETRY_COUNT", "-1", "between"}, {"TOS", "high", "whole number"}, {"TOS", "256", "between"}, {"RAILS", "ib0,10.0.0.0/33", "10.0.0.0/33"}, {"IWARP", "maybe", "neither"}, {"FALLBACK_DELAY", "0s", "between"},
 		{"ACK_TIMEOUT", "17", "missing unit"},
 		{"PEER_TIMEOUT", "0", "between"}, {"LINGER", "-1s", "between"}, {"EAGER_LIMIT", "4KB", "ambiguous"},
 		{"MAX_FRAG_SIZE", "1G", "between"}, {"LIMITS", "shm qp=1", "qp"}, {"LIMITS", "shm conn", "line 1"},

@@ -16,6 +16,7 @@ import (
 type fabric struct {
 	engine  *rdma.Engine
 	resumer *native.Resumer  // nil if connections do not resume
+	rails   *hostRails       // may be nil
 	soft    *softroce.Driver // may be nil
 }
 
@@ -45,7 +46,15 @@ func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Repor
 		Report:              reporter,
 	}
 	if f.engine = rdma.New(config); !c.NoResume {
-		f.resumer = native.NewResumer(native.ResumeConfig{Engine: config, Port: uint16(c.ResumePort)})
+		resume := native.ResumeConfig{Engine: config, Port: uint16(c.ResumePort)}
+		if len(c.Rails) > 0 {
+			if f.rails, err = openRails(c, f.engine, config); err != nil {
+				f.close()
+				return err
+			}
+			resume.Rails = f.rails
+		}
+		f.resumer = native.NewResumer(resume)
 	}
 	return nil
 }
@@ -67,6 +76,9 @@ func (f *fabric) close() {
 	if f.resumer != nil {
 		f.resumer.Close()
 	}
+	if f.rails != nil {
+		f.rails.close()
+	}
 	f.engine.Close()
 	if f.soft != nil {
 		_ = f.soft.Close()
@@ -75,7 +87,13 @@ func (f *fabric) close() {
 
 func (f *fabric) stats() []DeviceStats {
 	var all []DeviceStats
-	for _, d := range f.engine.Stats().Devices {
+	devices := f.engine.Stats().Devices
+	if f.rails != nil {
+		for _, rail := range f.rails.extra {
+			devices = append(devices, rail.engine.Stats().Devices...)
+		}
+	}
+	for _, d := range devices {
 		all = append(all, DeviceStats{
 			Name: d.Name, CQs: d.CQs, CQEntries: d.CQEntries, CQReserved: d.CQReserved, Pollers: d.Pollers,
 			QPs: d.QPs, PinnedBytes: d.PinnedBytes, WorkRequests: d.WorkRequests, Completions: d.Completions,

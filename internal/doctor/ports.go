@@ -48,8 +48,8 @@ func checkRails(addrs []portaddr.Addr) (Check, []string) {
 	case 1:
 		return check("rails", Note, "only %s is on an active RDMA port, so there is no further rail", described[0]), interfaces
 	}
-	return check("rails", Note, "%d interfaces are on RDMA ports of their own, and could serve as rails; %s",
-		len(ports), strings.Join(described, "; ")), interfaces
+	return check("rails", Note, "%d interfaces are on RDMA ports of their own, and could serve as rails with VERBLINE_RAILS=%s at both ends; %s",
+		len(ports), strings.Join(interfaces, ","), strings.Join(described, "; ")), interfaces
 }
 
 func (e *exam) port(device string, number int) *Port {

@@ -125,7 +125,12 @@ func (c *conn) sendError() error {
 }
 
 // Domain implements link.Fabric.
-func (c *conn) Domain() link.Domain { return onesided.Domain{Device: c.home} }
+func (c *conn) Domain() link.Domain {
+	if !c.resume.usesMemory.Load() {
+		c.resume.usesMemory.Store(true)
+	}
+	return onesided.Domain{Device: c.home}
+}
 
 // Start implements link.Fabric.
 func (c *conn) Start(op *link.Operation) error {

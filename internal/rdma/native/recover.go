@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"syscall"
 	"time"
 
@@ -183,7 +184,9 @@ func (c *conn) adopt(ctx context.Context, s *successor) {
 // tryReturn moves the connection to a better rail that has been well for long enough.
 func (c *conn) tryReturn(ctx context.Context) {
 	r := &c.resume
-	for i, rail := range r.rails[:r.rail] {
+	ranking := r.ranking()
+	for _, i := range ranking[:slices.Index(ranking, r.rail)] {
+		rail := r.rails[i]
 		var well time.Duration
 		if c.unlocked(func() { well = r.resumer.wellFor(ctx, rail) }); well < r.failback.holdDown() || r.wish != wishReturn {
 			continue
@@ -290,7 +293,7 @@ func (c *conn) tickResume() {
 	r := &c.resume
 	c.moving.holdLeft = max(c.moving.holdLeft-1, 0)
 	c.operations.ForgetKeys()
-	if r.failback.seconds++; r.rail > 0 && c.Ready() && r.failback.seconds%returnCheck == 0 {
+	if r.failback.seconds++; r.failback.seconds%returnCheck == 0 && c.Ready() && r.rank(r.rail) > 0 {
 		c.request(wishReturn)
 	}
 }

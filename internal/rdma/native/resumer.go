@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/rdma"
@@ -34,6 +35,7 @@ type Resumer struct {
 	timeout time.Duration
 	dials   chan struct{} // holds a token for each resume that is being dialed
 	tasks   sync.WaitGroup
+	spreads atomic.Uint32 // counts the dialed connections that have a choice of rails
 
 	opening sync.Mutex // held while a port is opened or closed, and taken before mu
 	ports   map[portKey]*port

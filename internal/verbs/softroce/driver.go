@@ -69,11 +69,14 @@ type Driver struct {
 
 // New starts a device on UDP port 4791 of addr, which must be one of this
 // host's addresses.
-func New(addr netip.Addr) (*Driver, error) {
+func New(addr netip.Addr) (*Driver, error) { return NewNamed(addr, DeviceName) }
+
+// NewNamed is New for a further device of one Node.
+func NewNamed(addr netip.Addr, name string) (*Driver, error) {
 	if d, ok := StandIns.LoadAndDelete(addr); ok {
 		return d.(*Driver), nil
 	}
-	return Start(addr, Options{})
+	return Start(addr, Options{Profile: Profile{Name: name}})
 }
 
 // Options are for tests and tunnels. The zero value is the device that New starts.
