@@ -262,15 +262,19 @@ func FuzzPeer(f *testing.F) {
 					p.publish(entry, uint16(n>>16), firstBuffer, n&0xffff)
 					published += int(n & 0xffff)
 				case 3:
-					took, _ := p.ours.Write(Pattern()[:n%(1<<18)])
-					written += took
+					_, _ = p.ours.Write(Pattern()[:n%(1<<18)])
 				case 4:
 					got, err := p.ours.Read(make([]byte, n%(1<<18)))
 					if read += got; err != nil && err != io.EOF && !os.IsTimeout(err) { //nolint:errorlint // it is bare
 						WantError(t, err, syscall.EPROTO)
 					}
 				}
-				if Pass(0); read > sent || written > published {
+				for _, value := range p.values() {
+					if value&typeMask == typeData {
+						written += int(value)
+					}
+				}
+				if read > sent || written > published {
 					t.Fatalf("read %d of %d bytes, and wrote %d into room for %d", read, sent, written, published)
 				}
 			}
