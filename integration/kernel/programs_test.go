@@ -20,7 +20,11 @@ import (
 
 func TestKernelCat(t *testing.T) {
 	far := elsewhere(t)
-	t.Run("one address", func(t *testing.T) { catFile(t, 32<<20, anyPort(far.Addr), "rdma", "rdma") })
+	large := 32 << 20
+	if guest.Driver == "siw" && !guest.Long() {
+		large = 6 << 20 // still more than the largest window
+	}
+	t.Run("one address", func(t *testing.T) { catFile(t, large, anyPort(far.Addr), "rdma", "rdma") })
 	t.Run("every address", func(t *testing.T) {
 		guest.Require(t) // a real host may be on networks that should not reach the test
 		catFile(t, 3<<20, ":0", "rdma", "rdma")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -82,9 +83,9 @@ func TestSoundPathPasses(t *testing.T) {
 }
 
 func TestDamageIsFound(t *testing.T) {
-	// This spares the set-up, and all but the rare header at the end of a long read.
+	// On TCP a Channel's own frames are in the stream too. Every header has a zero byte, so this spares them.
 	flipData := func(p []byte, offset int) (int, error) {
-		if offset > 0 && len(p) > 1000 {
+		if offset > 0 && len(p) > 1000 && !slices.Contains(p[len(p)-150:len(p)-50], 0) {
 			p[len(p)-100] ^= 4
 		}
 		return len(p), nil
@@ -104,8 +105,7 @@ func TestDamageIsFound(t *testing.T) {
 			}
 			s.Length = time.Minute // the first fault ends it
 			r := runOne(t, s, test.name)
-			// On TCP the damage can also hit a Channel's own frames.
-			if r.Outcome != Failed || test.name != "messages" && !strings.Contains(r.Detail, "damaged data") {
+			if r.Outcome != Failed || !strings.Contains(r.Detail, "damaged data") {
 				t.Errorf("%+v", r)
 			}
 		})
