@@ -32,6 +32,11 @@ type Config struct {
 	// SHMUsers are the other users, by name or number, with whom memory may be
 	// shared. Both ends must list each other. VERBLINE_SHM_USERS.
 	SHMUsers []string
+	// Spin says whether a goroutine that waits for a fast path may poll before it
+	// parks. Without that, a message costs a wake-up, as on a socket, and no CPU
+	// time goes to waiting. The policy is the process's, so nothing in the process
+	// polls while a Node with Spin false is open. VERBLINE_SPIN; the default is on.
+	Spin *bool
 
 	// SoftRoCE is an address of this host on which to run the software RoCEv2
 	// device, in place of the kernel's devices. It is slower than TCP, and
@@ -128,6 +133,9 @@ func (c Config) resolve() (Config, error) {
 		n, err := parseNumber(text)
 		return &n, err
 	}, func(tos *int) error { return between(0, 255)(*tos) })
+	spin := c.Spin == nil || *c.Spin
+	fill(&r, "Spin", "VERBLINE_SPIN", &spin, c.Spin != nil, parseSwitch, func(bool) error { return nil })
+	c.Spin = &spin
 	fill(&r, "IWARP", "VERBLINE_IWARP", &c.IWARP, c.IWARP, parseSwitch, func(bool) error { return nil })
 	fill(&r, "FallbackDelay", "VERBLINE_FALLBACK_DELAY", &c.FallbackDelay, c.FallbackDelay != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	fill(&r, "AckTimeout", "VERBLINE_ACK_TIMEOUT", &c.AckTimeout, c.AckTimeout != 0, time.ParseDuration, between(2*ackTimeoutUnit, ackTimeoutUnit<<31))
@@ -167,7 +175,7 @@ func (c Config) resolve() (Config, error) {
 // clone returns a copy that shares nothing which its holder could change.
 func (c Config) clone() Config {
 	c.Paths, c.SHMUsers, c.Rails = slices.Clone(c.Paths), slices.Clone(c.SHMUsers), slices.Clone(c.Rails)
-	c.RetryCount, c.RNRRetryCount = new(*c.RetryCount), new(*c.RNRRetryCount)
+	c.Spin, c.RetryCount, c.RNRRetryCount = new(*c.Spin), new(*c.RetryCount), new(*c.RNRRetryCount)
 	if c.TOSIsSet() {
 		c.TOS = new(*c.TOS)
 	} else {

@@ -48,6 +48,8 @@ type Node struct {
 	left      sync.Cond // on mu: a connection or Channel has closed
 	closed    bool
 
+	restoreSpinning func()
+
 	closeOnce sync.Once
 	closeErr  error
 }
@@ -104,6 +106,9 @@ func open(config Config) (*Node, error) {
 		n.events.publish(Event{Kind: EventConnFailed, Path: pathOfStream(s), Device: s.Info().Device, Addr: fmt.Sprint(s.RemoteAddr()), Err: err})
 	})
 	readCPUQuota()
+	if n.restoreSpinning = func() {}; !*config.Spin {
+		n.restoreSpinning = wait.DisableSpinning()
+	}
 	n.draining, n.drain = context.WithCancel(context.Background())
 	n.shm = shm.New(shm.Config{Users: users, Remotes: &n.remotes, Report: n.events.reporter(PathSHM)})
 	n.events.logTo(config.Logger)

@@ -116,6 +116,7 @@ func (n *Node) Close() error {
 		// Regions go last: an access to a revoked key would break a connection that still lingers.
 		n.closeErr = errors.Join(n.closeErr, closeAll(regions))
 		n.shm.Close()
+		n.restoreSpinning()
 		n.fabric.close()
 		n.table.Close()
 		n.events.close()

@@ -31,6 +31,7 @@ func Known() []string {
 		"VERBLINE_RNR_RETRY_COUNT",
 		"VERBLINE_SHM_USERS",
 		"VERBLINE_SOFT_ROCE",
+		"VERBLINE_SPIN",
 		"VERBLINE_TOS",
 	}
 }

@@ -134,7 +134,7 @@ func (c *conn) loadAccepted() bool {
 
 // Info implements link.Link.
 func (c *conn) Info() link.Info {
-	return link.Info{Device: Device, Identity: c.identity, Files: c, Socket: c.doorbell.lend}
+	return link.Info{Device: Device, Identity: c.identity, Files: c, Socket: c.doorbell.lend, Stats: c.stats}
 }
 
 // SendFile implements link.FileCarrier.

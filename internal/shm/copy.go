@@ -60,6 +60,7 @@ func (c *conn) Get(p []byte) bool {
 	sys.RaceAcquire()
 	copy(p, r.ring[start:])
 	r.size = recordSize(len(p))
+	r.read.Add(len(p))
 	c.pass()
 	return true
 }

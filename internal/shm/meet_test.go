@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -84,7 +85,8 @@ func TestWireOfTheExtendedFeature(t *testing.T) {
 		siblingMessage(magicJoin, true)[:6], siblingMessage(magicHandOver, false)[:6], header(0, kindOpen, 1), header(0, kindLast, 1),
 		segmentSize(extendedTiers), ringOffset(3, 1), pool.Word32(mem, 768).Load()&0xffff)
 	const want = "564c534d01000100 07000000 564c534d010001000000010400000000 564c534a0100 564c53480000 8000000040000001 8000000050000001 2c50000 350000 6"
-	if got != want || a.inner.recv.readBuffer != pool.Word32(mem, 392) {
+	mustWrite(t, a, []byte("abc"))
+	if got != want || pool.Word64(mem, 1024).Load() != 3 || unsafe.Pointer(a.inner.recv.read) != unsafe.Pointer(&mem[1408]) || a.inner.recv.readBuffer != pool.Word32(mem, 392) {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }

@@ -40,6 +40,7 @@ func (c *conn) commitPacked(n int) {
 		o.cursor = s.cursor
 	}
 	o.length += n
+	s.sent.Add(n)
 	s.cursor = o.cursor
 	s.advance(recordSize(o.length))
 	if s.publish(o.headerWord(), header(o.position, kindOpen, o.length)) {

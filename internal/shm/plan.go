@@ -60,6 +60,7 @@ type lane struct {
 	writer     *atomic.Uint32
 	small      []byte
 	index      int
+	totals
 }
 
 func laneOf(head []byte, index int) lane {
@@ -67,7 +68,7 @@ func laneOf(head []byte, index int) lane {
 	return lane{
 		consumed: pool.Word64(words, 0), readBuffer: pool.Word32(words, 8),
 		reader: pool.Word32(words, wordSpacing), writer: pool.Word32(words, 2*wordSpacing),
-		small: head[ringOffset(0, index):][:smallRing:smallRing], index: index,
+		small: head[ringOffset(0, index):][:smallRing:smallRing], index: index, totals: totalsOf(head, index),
 	}
 }
 

@@ -153,7 +153,7 @@ func (c *conn) end() {
 // Release implements link.Link.
 func (c *conn) Release(n int) {
 	r := &c.recv
-	if n < len(r.unread) {
+	if r.read.Add(n); n < len(r.unread) {
 		r.unread = r.unread[n:]
 		return
 	}

@@ -101,6 +101,7 @@ func (c *conn) commit(n int) {
 	s := &c.send
 	headerWord, word, size := s.headerWord(), header(s.position, kindData, n), recordSize(n)
 	s.room -= size
+	s.sent.Add(n)
 	s.advance(size)
 	s.clearNextHeader()
 	if s.publish(headerWord, word) {

@@ -15,35 +15,46 @@ import (
 // program that dials again and again the restart, and is short enough for leak checkers.
 const serviceLinger = 50 * time.Millisecond
 
-// A service is the two goroutines that a Transport runs while it has links. One is
-// the shared poller. The other notices peers' sockets closing, so that a parked reader
-// need not read its socket, and a writer that never parks still learns of a death.
+// A service is the goroutines that a Transport runs while it has links. A few are
+// shared pollers, each for its part of the links. One notices peers' sockets closing,
+// so that a parked reader need not read its socket, and a writer that never parks
+// still learns of a death.
 type service struct {
-	poller  *wait.SharedPoller
-	netpoll *netpollYield
+	shards  []shard
 	hangUps *sys.Epoll
 	serving sync.WaitGroup
 }
 
-func startService(hangUp func(token int32)) (s *service, err error) {
-	s = new(service)
-	if s.hangUps, err = sys.NewEpoll(); err != nil {
+type shard struct {
+	poller  *wait.SharedPoller
+	netpoll *netpollYield
+}
+
+func startService(hangUp func(token int32)) (*service, error) {
+	hangUps, err := sys.NewEpoll()
+	if err != nil {
 		return nil, err
 	}
-	if s.netpoll, err = newNetpollYield(); err != nil {
-		s.hangUps.Close()
-		return nil, err
+	s := &service{hangUps: hangUps}
+	for range wait.Shards() {
+		netpoll, err := newNetpollYield()
+		if err != nil {
+			s.stop()
+			return nil, err
+		}
+		s.shards = append(s.shards, shard{wait.NewSharedPoller(netpoll.yield), netpoll})
 	}
-	s.poller = wait.NewSharedPoller(s.netpoll.yield)
-	s.serving.Go(func() { s.hangUps.Serve(hangUp) })
+	s.serving.Go(func() { hangUps.Serve(hangUp) })
 	return s, nil
 }
 
 func (s *service) stop() {
 	s.hangUps.Close()
 	s.serving.Wait()
-	s.poller.Close()
-	s.netpoll.close()
+	for _, shard := range s.shards {
+		shard.poller.Close()
+		shard.netpoll.close()
+	}
 }
 
 // add puts a link in the service's care, until remove.
@@ -61,7 +72,8 @@ func (t *Transport) add(c *conn) (err error) {
 	for t.lastToken++; t.lastToken == 0 || t.conns[t.lastToken] != nil; {
 		t.lastToken++
 	}
-	c.token, c.poller, t.conns[t.lastToken] = t.lastToken, t.service.poller, c
+	c.token, t.conns[t.lastToken] = t.lastToken, c
+	c.poller = t.service.shards[uint32(c.token)%uint32(len(t.service.shards))].poller
 	return t.service.hangUps.Add(int(c.doorbell.fd), c.token, sys.HangUp)
 }
 

@@ -23,8 +23,9 @@ const (
 // that it wakes. So a busy process serves all its connections in rotation, and
 // neither it nor its peers make a system call for each message.
 type SharedPoller struct {
-	call chan struct{} // starts a run
-	done sync.WaitGroup
+	call    Signal       // starts a run; Close closes it
+	waiters atomic.Int32 // that sleep here, or have not run since they were woken
+	done    sync.WaitGroup
 
 	mu       sync.Mutex
 	arrivals []entry
@@ -56,7 +57,7 @@ type entry struct {
 // NewSharedPoller starts a SharedPoller. netpollYield must block until Go has next polled the
 // network.
 func NewSharedPoller(netpollYield func()) *SharedPoller {
-	p := &SharedPoller{netpollYield: netpollYield, call: make(chan struct{}, 1)}
+	p := &SharedPoller{netpollYield: netpollYield, call: NewSignal()}
 	p.done.Go(func() {
 		for range p.call {
 			p.run()
@@ -78,9 +79,13 @@ func (p *SharedPoller) Wait(slot *Slot, word *atomic.Uint64, seen uint64, ready 
 	if (hit || !p.admit(entry{slot: slot, ticket: ticket, word: word, seen: seen})) && slot.ticket.CompareAndSwap(ticket, 0) {
 		return hit
 	}
-	delegated.Add(1)
+	if p.waiters.Add(1) == 1 {
+		busyPollers.Add(1)
+	}
 	hit = <-slot.answer
-	delegated.Add(-1)
+	if p.waiters.Add(-1) == 0 {
+		busyPollers.Add(-1)
+	}
 	return hit
 }
 
@@ -112,7 +117,7 @@ func (p *SharedPoller) admit(w entry) bool {
 	p.arrivals = append(p.arrivals, w)
 	if !p.running {
 		p.running = true
-		p.call <- struct{}{}
+		p.call.Notify()
 	}
 	return true
 }

@@ -51,8 +51,8 @@ func TestPollerAnswersEveryWait(t *testing.T) {
 				t.Errorf("wait %d was told %v", i, hit)
 			}
 		}
-		if n := delegated.Load(); n != 0 {
-			t.Errorf("%d waiters still count as delegated", n)
+		if n := busyPollers.Load(); n != 0 {
+			t.Errorf("%d pollers still count as busy", n)
 		}
 	})
 }
@@ -109,22 +109,6 @@ func TestNewsBeforeSleepingIsNotMissed(t *testing.T) {
 			if !s.Wait(slot, nil, 0, ready) || len(slot.answer) != 0 {
 				t.Errorf("%s: told to park, or %d answers are left over", name, len(slot.answer))
 			}
-		}
-	})
-}
-
-func TestDelegatedWaitersCrowdOthersOut(t *testing.T) {
-	defer maxSpinners.Store(0)
-	synctest.Test(t, func(t *testing.T) {
-		SetCPUQuota(2)
-		s := newHeldPoller(t)
-		before := Crowded()
-		answer := s.start(new(Slot), new(atomic.Uint64))
-		during := Crowded()
-		s.release()
-		<-answer
-		if before || !during || Crowded() {
-			t.Errorf("crowded before: %v, during: %v, after: %v", before, during, Crowded())
 		}
 	})
 }

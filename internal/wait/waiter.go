@@ -6,13 +6,14 @@
 // plain spin makes real programs slower. The rules:
 //
 //   - Poll alone for half a microsecond, or for several where recent waits were that short.
-//   - Then yield to runnable goroutines and threads between polls, if few other waiters do so.
+//   - Then yield to runnable goroutines and threads between polls, unless one or two other waiters do so already.
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - Where yields cost time slices, all the process's waiters park for a while.
 //   - With one processor, park once a millisecond, so that the netpoller and the garbage collector get to run.
 //   - Waiters beyond those few do not poll: a SharedPoller does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
+//   - While DisableSpinning holds, park at once.
 package wait
 
 import (
@@ -94,10 +95,11 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		w.backoff, w.streak, w.gaveWay = w.backoff/2, min(w.streak+1, maxStreak), false
 		return true
 	}
-	if w.giveWay() {
+	now := time.Now()
+	if recountCPUs(now); w.giveWay(now) {
 		return false
 	}
-	took, hit := w.yieldAndPoll(ready)
+	took, hit := w.yieldAndPoll(now, ready)
 	if w.slowYields.exceeded(took > timeSlice) {
 		noteDelay(1)
 	}
@@ -116,10 +118,10 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 }
 
 // giveWay reports whether to park, so that the only processor falls idle.
-func (w *Waiter) giveWay() bool {
+func (w *Waiter) giveWay(now time.Time) bool {
 	again := w.gaveWay
 	w.gaveWay = false
-	if runtime.GOMAXPROCS(0) > 1 || !networkDue() {
+	if cpus.procs.Load() > 1 || !networkDue(now) {
 		return false
 	}
 	if again { // these waits are slow, which they cannot learn while they never yield
@@ -145,13 +147,13 @@ func poll(times int, ready func() bool) bool {
 	return false
 }
 
-func (w *Waiter) yieldAndPoll(ready func() bool) (took time.Duration, hit bool) {
-	defer spinners.Add(-1)
-	if spinners.Add(1) > spinnerLimit() {
+func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Duration, hit bool) {
+	if !startYielding() {
 		return 0, false
 	}
+	defer yielders.Add(-1)
 	defer w.waking.Store(false)
-	start, wasted := time.Now(), time.Duration(0)
+	var wasted time.Duration
 	for round := 0; ; round++ {
 		runtime.Gosched()
 		if ready() {
@@ -183,7 +185,7 @@ func Pause(n int) {
 // Idle lets some microseconds pass without touching shared memory, and reports
 // true. It does nothing where the peer may need that CPU time.
 func Idle(d time.Duration) bool {
-	if runtime.NumCPU() == 1 || maxSpinners.Load() < 0 {
+	if runtime.NumCPU() == 1 || cpus.throttled.Load() || cpus.off.Load() > 0 {
 		return false
 	}
 	// The count is for a clock that stands still.

@@ -56,17 +56,17 @@ func TestOnlyAHabitOfLosingTimeSlicesMakesWaitersPark(t *testing.T) {
 }
 
 func TestNoRoomMeansNoYielding(t *testing.T) {
-	defer maxSpinners.Store(0)
+	defer SetCPUQuota(0)
 	synctest.Test(t, func(t *testing.T) {
 		SetCPUQuota(2)
 		if got := polls(new(Waiter), 0); got <= briefPolls {
 			t.Errorf("with room: %d polls", got)
 		}
-		spinners.Add(1)
+		yielders.Add(1)
 		if got := polls(new(Waiter), 0); got != briefPolls {
 			t.Errorf("beside another spinner: %d polls", got)
 		}
-		spinners.Add(-1)
+		yielders.Add(-1)
 		SetCPUQuota(0.5)
 		if got := polls(new(Waiter), 0); got != briefPolls {
 			t.Errorf("on half a core: %d polls", got)
@@ -86,7 +86,7 @@ func TestSpinOnSeesTheWordAndOtherNews(t *testing.T) {
 }
 
 func TestIdleEndsAndRespectsAQuota(t *testing.T) {
-	defer maxSpinners.Store(0)
+	defer SetCPUQuota(0)
 	synctest.Test(t, func(t *testing.T) {
 		if got := Idle(time.Microsecond); got != (runtime.NumCPU() > 1) {
 			t.Errorf("with %d CPUs: %v", runtime.NumCPU(), got)
@@ -104,8 +104,10 @@ func oneProcessor(t *testing.T) {
 		lastNetpoll.Store(0)
 		debug.SetGCPercent(percent)
 		runtime.GOMAXPROCS(processors)
+		countCPUs()
 	})
 	runtime.GC()
+	countCPUs()
 }
 
 func TestTheOnlyProcessorGetsToTheNetwork(t *testing.T) {
