@@ -21,6 +21,7 @@ type benchFlags struct {
 	listen             string
 	paths, apis, sizes []string
 	ranks, rounds      int
+	conns              int
 	length             time.Duration
 	worker             bool
 	json               *bool
@@ -54,6 +55,7 @@ With --ranks, N processes form a group: round trips are between two of them, and
 rate and bandwidth are the sum of all sending to all.`,
 		Example: `  verbline bench
   verbline bench --path shm,unix --api stream --size 4k,64k
+  verbline bench --path shm,tcp --api stream --conns 64
   verbline bench --ranks 8 --json
   verbline bench --listen :9000      # on one host, and on another:
   verbline bench 192.0.2.7:9000`,
@@ -66,6 +68,7 @@ rate and bandwidth are the sum of all sending to all.`,
 	flags.StringSliceVar(&f.apis, "api", nil, "measure only these `interfaces`: stream, message, remote (the default); call, loan, lease")
 	flags.StringSliceVar(&f.sizes, "size", nil, "message `sizes` for every test (default 64, and 1MiB for bandwidth)")
 	flags.IntVar(&f.ranks, "ranks", 0, "measure a group of `N` processes")
+	flags.IntVar(&f.conns, "conns", 1, "do each test on `N` connections at once, and add up their rates")
 	flags.IntVar(&f.rounds, "rounds", 0, "take the median of `N` rounds (default 5)")
 	flags.DurationVar(&f.length, "time", 0, "length of one measurement in one round (default: to fit in 20s)")
 	flags.BoolVar(&f.worker, "worker", false, "be the second process")
@@ -145,7 +148,7 @@ func (f *benchFlags) measure(ctx context.Context, node *verbline.Node, addr stri
 // options checks the flags, and turns them into what to measure.
 func (f *benchFlags) options(cmd *cobra.Command, addr string) (o bench.Options, err error) {
 	given := cmd.Flags().Changed
-	for _, name := range []string{"api", "size", "ranks", "rounds", "time", "json"} {
+	for _, name := range []string{"api", "size", "conns", "ranks", "rounds", "time", "json"} {
 		if f.listen != "" && given(name) {
 			return o, usagef("--%s belongs to the end that dials, not to --listen", name)
 		}
@@ -157,6 +160,10 @@ func (f *benchFlags) options(cmd *cobra.Command, addr string) (o bench.Options, 
 		return o, usagef("--ranks measures this machine, and takes no address")
 	case given("ranks") && (f.ranks < 2 || f.ranks > bench.MaxRanks):
 		return o, usagef("--ranks must be from 2 to %d", bench.MaxRanks)
+	case given("conns") && given("ranks"):
+		return o, usagef("--conns and --ranks exclude each other")
+	case f.conns < 1 || f.conns > bench.MaxConns:
+		return o, usagef("--conns must be from 1 to %d", bench.MaxConns)
 	case given("rounds") && (f.rounds < 1 || f.rounds > 1000):
 		return o, usagef("--rounds must be from 1 to 1000")
 	case given("time") && (f.length < time.Millisecond || f.length > time.Minute):
@@ -193,6 +200,11 @@ func (f *benchFlags) options(cmd *cobra.Command, addr string) (o bench.Options, 
 	}
 	slices.Sort(sizes)
 	o.Cases, o.Rounds, o.Length = bench.Cases(apis, slices.Compact(sizes)), f.rounds, f.length
+	for i := range o.Cases {
+		if f.conns > 1 {
+			o.Cases[i].Conns = f.conns
+		}
+	}
 	return o, nil
 }
 

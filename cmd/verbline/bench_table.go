@@ -40,6 +40,9 @@ func writeBenchTable(w io.Writer, rows []bench.Row) error {
 	if base.Rounds == 1 {
 		notes = "\nOne round." + legend + "\n"
 	}
+	if base.Conns > 1 {
+		notes += fmt.Sprintf("%d connections at once: rate and bandwidth are their sum.\n", base.Conns)
+	}
 	if base.Ranks > 0 {
 		notes += fmt.Sprintf("%d ranks: round trips are between two, the rest is the sum of all sending to all.\n", base.Ranks)
 	}

@@ -225,3 +225,9 @@ A software device runs RDMA on the CPU, and says nothing about adapters.
 		t.Errorf("with nothing to compare, got\n%s", &out)
 	}
 }
+
+func TestBenchOnSeveralConnections(t *testing.T) {
+	o := execute(t, briefly("--path", "shm,tcp", "--api", "stream", "--conns", "3")...).Expect(t, 0, `"conns": 3`)
+	expectRows(t, o, []string{"shm", "tcp"}, []string{"stream"}, usualTests...)
+	execute(t, "bench", "--conns", "0").Expect(t, exitUsage, "--conns must be")
+}

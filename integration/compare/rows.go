@@ -56,6 +56,7 @@ func table() []row {
 	l.microbenchmarks()
 	l.stores()
 	l.programs()
+	l.workloads()
 	l.connections()
 	l.steadyState()
 	l.guests()

@@ -5,10 +5,9 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
-	"net/http"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -107,7 +106,10 @@ func copying(size int) *trial {
 
 // calls returns a Loop that times each call. These take microseconds, so one
 // reading of the clock for each is left in, for peers and Verbline alike.
-func calls(call func() error) bench.Loop {
+func calls(call func() error) bench.Loop { return pausedCalls(0, call) }
+
+// pausedCalls is calls with a pause, which is not timed, after each.
+func pausedCalls(pause time.Duration, call func() error) bench.Loop {
 	return func(w *bench.Window) (t bench.Tally, err error) {
 		for before := w.Now(); ; {
 			if err := call(); err != nil {
@@ -118,36 +120,12 @@ func calls(call func() error) bench.Loop {
 			if t.Ops++; now >= w.Length {
 				return t, nil
 			}
-			before = now
+			if before = now; pause > 0 {
+				time.Sleep(pause)
+				before = w.Now()
+			}
 		}
 	}
-}
-
-// overHTTP fetches 64 bytes by HTTP/1.1, on a connection for each caller.
-func overHTTP(path verbline.Path, callers int) *trial {
-	body := make([]byte, small)
-	server := func(_ *end, ln net.Listener) {
-		_ = http.Serve(ln, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(body) }))
-	}
-	return overPath(path, fmt.Sprintf("http %d", callers), server, func(e *end, route bench.Route) (measurement, error) {
-		client := &http.Client{Transport: &http.Transport{
-			DialContext:         func(ctx context.Context, _, _ string) (net.Conn, error) { return route.Dial(ctx) },
-			MaxIdleConnsPerHost: callers,
-		}}
-		loop := calls(func() error {
-			response, err := client.Get("http://localhost/")
-			if err != nil {
-				return err
-			}
-			defer response.Body.Close()
-			n, err := io.Copy(io.Discard, response.Body)
-			if err == nil && n != small {
-				err = fmt.Errorf("%s with %d bytes", response.Status, n)
-			}
-			return err
-		})
-		return e.warm(slices.Repeat([]bench.Loop{loop}, callers)...)
-	})
 }
 
 // overGRPC makes unary calls to the standard health service, all on one connection.

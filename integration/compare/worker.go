@@ -56,6 +56,7 @@ type verb int
 const (
 	serve   verb = iota // answered by an address
 	prepare             // takes that address
+	assist              // is prepare, for a further client process
 	run                 // answered by a ran
 	count               // answered by a usage
 	weigh               // answered by a usage with its memory
@@ -72,6 +73,10 @@ type end struct {
 	window   *bench.Window // of the last run of loops
 	profile  *os.File
 	cleanups []func()
+
+	assists    bool // this end is one of another's assistants
+	assistants []*bench.Child
+	assisted   []ran // their last runs
 }
 
 // work carries out orders until in ends. A process that is about to exit need
@@ -87,12 +92,12 @@ func work(ctx context.Context, in io.Reader, out io.Writer, tidy bool) error {
 
 func (e *end) obey(ctx context.Context, o order) (reply any, err error) {
 	switch o.Verb {
-	case serve, prepare:
+	case serve, prepare, assist:
 		e.ctx, e.trial, e.length = ctx, trialNamed(o.Trial), o.Length
 		if e.trial.hogs {
 			e.hog()
 		}
-		if o.Verb == prepare {
+		if e.assists = o.Verb == assist; o.Verb != serve {
 			e.measure, err = e.trial.prepare(e, o.Addr)
 		} else if e.trial.serve != nil {
 			return e.trial.serve(e)
@@ -128,6 +133,9 @@ func (e *end) run() (r ran, err error) {
 	r.Before = e.usage()
 	r.Sample, err = e.measure()
 	r.After = e.usage()
+	for _, other := range e.assisted {
+		r.After.Entry.CPU += other.After.Entry.CPU - other.Before.Exit.CPU
+	}
 	r.Placement = placementOf(trip, probe())
 	if e.trial.pooled {
 		r.Spread = spreadOf(&e.window.Times, r.Sample.Ops)

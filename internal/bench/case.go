@@ -55,12 +55,17 @@ const (
 // MaxSize is the largest message that a Case may have.
 const MaxSize = 64 << 20
 
+// MaxConns is the most connections that a Case may have.
+const MaxConns = 4096
+
 // A Case is one kind of work.
 type Case struct {
 	API   API  `json:"api"`
 	Test  Test `json:"test"`
 	Size  int  `json:"size"`
 	Write bool `json:"write,omitempty"` // Remote writes, where it would read
+	// Conns is how many connections do the work at once, if more than one.
+	Conns int `json:"conns,omitempty"`
 }
 
 func (c Case) String() string {

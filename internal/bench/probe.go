@@ -29,12 +29,16 @@ func (r Route) subject(ctx context.Context) (subject, error) {
 		label.Software = r.Node.Config().SoftRoCE.IsValid() || isVirtual(label.Device)
 	}
 	return subject{label: label, round: func(ctx context.Context, c Case, length time.Duration) (Sample, error) {
-		client, err := r.Connect(ctx, c)
-		if err != nil {
-			return Sample{}, err
+		var loops []Loop
+		for range max(c.Conns, 1) {
+			client, err := r.Connect(ctx, c)
+			if err != nil {
+				return Sample{}, err
+			}
+			defer client.Close()
+			loops = append(loops, client.Loop)
 		}
-		defer client.Close()
-		return measure(length, client.Loop)
+		return measure(length, together(loops))
 	}}, nil
 }
 
