@@ -61,8 +61,9 @@ test-kernel-long: test-kernel-siw ## those, then every kernel test with the long
 	KERNEL_PACKAGE=linux-image-amd64 scripts/test-kernel
 
 # qemu-user ignores the request to free pages, and the search of a model does not depend on the CPU.
+# qemu-user frees no pages, cannot start the test binary again, and on amd64 lets a load-acquire pass a store-release.
 test-arm64: ## the shared-memory tests built for arm64, under qemu-user
-	CGO_ENABLED=0 GOARCH=arm64 go test -vet=off -exec qemu-aarch64 -skip 'GrowAndShrink|Interleaving' ./internal/shm ./internal/mesh
+	CGO_ENABLED=0 GOARCH=arm64 go test -vet=off -exec qemu-aarch64 -skip 'GrowAndShrink|GivesItsRingsBack|ShortOfAddressSpace|NeverMissEachOther|Interleaving' ./internal/shm ./internal/mesh
 
 soak: ## traffic and churn for DURATION, such as DURATION=8h
 	go -C integration test ./soak -run TestSoak -soak=$(DURATION) -timeout 0

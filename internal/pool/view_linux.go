@@ -18,7 +18,7 @@ var canDuplicate = sync.OnceValue(func() bool {
 	if err != nil {
 		return true // the process is out of address space, which says nothing about mremap
 	}
-	defer unix.Munmap(mem)
+	defer func() { _ = unix.Munmap(mem) }()
 	second, err := remap(mem[:0], len(mem))
 	unmapView(second)
 	return err == nil

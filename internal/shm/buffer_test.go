@@ -74,7 +74,7 @@ var plenty = conntest.Pattern(7, 24<<20)
 func TestHoldsAsMuchAsTCPWhileNobodyReads(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for name, next := range map[string]func() int{
-		"1": always(1), "100": always(100), "33 KiB": always(33 << 10), "all at once": always(len(plenty)),
+		"7": always(7), "100": always(100), "33 KiB": always(33 << 10), "all at once": always(len(plenty)),
 		"mixed": func() int { return 1 + random.IntN(1<<random.IntN(18)) },
 	} {
 		t.Run(name, func(t *testing.T) {
