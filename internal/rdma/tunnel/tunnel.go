@@ -67,7 +67,7 @@ type Tunnel struct {
 // start takes over socket. The engine has the settings of config.
 func start(socket net.Conn, local, remote netip.Addr, config rdma.Config) (_ *Tunnel, err error) {
 	c := &carrier{socket: socket, from: netip.AddrPortFrom(remote, wire.UDPPort), pending: wait.NewSignal(), broken: make(chan struct{})}
-	o := softroce.Options{Profile: softroce.Profile{Name: Device}, Carrier: c, CarrierInfo: softroce.CarrierInfo{MTU: wire.MaxMTU, Buffer: 4 << 20, KnowsID: true}}
+	o := softroce.Options{Profile: softroce.Profile{Name: Device, FixedTimer: true}, Carrier: c, CarrierInfo: softroce.CarrierInfo{MTU: wire.MaxMTU, Buffer: 4 << 20, KnowsID: true}}
 	rand.Read(o.Seed[:])
 	t := &Tunnel{carrier: c}
 	if t.driver, err = softroce.Start(local, o); err != nil {
