@@ -98,7 +98,7 @@ func ping(c net.Conn, size int) error {
 // A peer is a second process that obeys.
 type peer struct{ *child.Process }
 
-func start(t *testing.T, attr syscall.SysProcAttr, env ...string) *peer {
+func start(t testing.TB, attr syscall.SysProcAttr, env ...string) *peer {
 	t.Helper()
 	cmd := child.Command(t, "/proc/self/exe") // which any user may run, wherever the file is
 	cmd.Env, cmd.Dir, cmd.SysProcAttr = append(cmd.Env, env...), "/", &attr
@@ -112,7 +112,7 @@ func start(t *testing.T, attr syscall.SysProcAttr, env ...string) *peer {
 }
 
 // expect gives an order, and checks that the answer has want in it.
-func (p *peer) expect(t *testing.T, order, want string) {
+func (p *peer) expect(t testing.TB, order, want string) {
 	t.Helper()
 	_, _ = fmt.Fprintln(p.Stdin, order)
 	got, err := p.Stdout.ReadString('\n')
@@ -121,14 +121,14 @@ func (p *peer) expect(t *testing.T, order, want string) {
 	}
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func open(t *testing.T, config verbline.Config) *verbline.Node {
+func open(t testing.TB, config verbline.Config) *verbline.Node {
 	t.Helper()
 	node, err := verbline.Open(config)
 	check(t, err)
@@ -138,7 +138,7 @@ func open(t *testing.T, config verbline.Config) *verbline.Node {
 
 func freeAddress() string { return netip.AddrPortFrom(bench.RandomLoopback(), 7007).String() }
 
-func listen(t *testing.T, node *verbline.Node, network, address string) *verbline.Listener {
+func listen(t testing.TB, node *verbline.Node, network, address string) *verbline.Listener {
 	t.Helper()
 	l, err := (&verbline.ListenConfig{Node: node}).Listen(t.Context(), network, address)
 	check(t, err)
@@ -146,7 +146,7 @@ func listen(t *testing.T, node *verbline.Node, network, address string) *verblin
 	return l.(*verbline.Listener)
 }
 
-func dial(t *testing.T, node *verbline.Node, network, address string, want verbline.Path) net.Conn {
+func dial(t testing.TB, node *verbline.Node, network, address string, want verbline.Path) net.Conn {
 	t.Helper()
 	c, err := (&verbline.Dialer{Node: node}).Dial(network, address)
 	check(t, err)

@@ -17,7 +17,7 @@ func as(uid uint32, groups ...uint32) syscall.SysProcAttr {
 }
 
 // sharedFolder is like /tmp: anyone may add a file.
-func sharedFolder(t *testing.T) string {
+func sharedFolder(t testing.TB) string {
 	dir, err := os.MkdirTemp("/tmp", "vl") //nolint:usetesting // other users must reach it
 	check(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
