@@ -1,13 +1,14 @@
-# `make help` lists the targets. Only `test`, `cross` and `soak` need nothing but Go;
+# `make help` lists the targets. Only `test`, `test-newest`, `cross`, `fuzz` and `soak` need nothing but Go;
 # .ci/setup installs what the others need on Debian 12.
 
 DURATION ?= 10m
+FUZZTIME ?= 2m
 MODULES := . integration
 # The packages whose code or tests import internal/wait, directly or not.
 POLLING = $$(go list -test -f '{{$$p := .ForTest}}{{if $$p}}{{range .Deps}}{{$$p}} {{.}}{{"\n"}}{{end}}{{end}}' ./... | \
 	awk '$$2 ~ /internal\/wait$$/ {print $$1}' | sort -u) ./internal/wait
 
-.PHONY: help test race lint lint-scripts cross test-procs test-compat test-integration test-kernel test-kernel-siw test-kernel-long test-arm64 soak compare dist test-dist ci
+.PHONY: help test race lint lint-scripts cross test-procs test-newest fuzz test-compat test-integration test-kernel test-kernel-siw test-kernel-long test-arm64 soak compare dist test-dist ci
 
 # The suites compete for cores, and the guests' timers notice.
 .NOTPARALLEL:
@@ -24,6 +25,13 @@ race: ## the same tests under the race detector
 # The waiting policy takes other branches with one processor, and with many.
 test-procs: ## the tests of the packages that poll, at GOMAXPROCS 1 and 16
 	for procs in 1 16; do GOMAXPROCS=$$procs go test -count=1 -p 2 -parallel 2 $(POLLING) || exit; done
+
+# go.mod requires old versions, so as not to upgrade those of its users. integration/go.mod has the newest.
+test-newest: ## the tests of prom and the command, with the newest versions of their dependencies
+	go -C integration test github.com/verbline/verbline/prom github.com/verbline/verbline/cmd/verbline
+
+fuzz: ## every fuzzer for FUZZTIME each, such as FUZZTIME=10s; ONLY=regexp picks some
+	scripts/fuzz $(FUZZTIME) '$(ONLY)'
 
 lint: ## gofmt, go vet and golangci-lint on both modules, tests included
 	@unformatted=$$("$$(go env GOROOT)/bin/gofmt" -l .) && test -z "$$unformatted" || \

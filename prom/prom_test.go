@@ -57,6 +57,7 @@ func TestEveryMetric(t *testing.T) {
 		"fw_ver": "1", "ports/1/link_layer": "Ethernet", "ports/1/state": "4: ACTIVE", "ports/1/phys_state": "5: LinkUp",
 		"ports/1/rate": "100 Gb/sec (4X EDR)", "ports/1/counters/port_rcv_data": "100", "ports/1/counters/port_xmit_data": "200",
 		"ports/2/link_layer": "Ethernet", "ports/2/state": "1: DOWN", "ports/2/phys_state": "3: Disabled", "ports/2/rate": "0 Gb/sec",
+		"ports/2/counters/port_rcv_data": "N/A (no PMA)",
 	} {
 		name = filepath.Join(sysfs, "class/infiniband/mlx5_0", name)
 		must(t, errors.Join(os.MkdirAll(filepath.Dir(name), 0o755), os.WriteFile(name, []byte(text+"\n"), 0o644)))

@@ -24,7 +24,7 @@ jobs:
         targets:
           - lint cross
           - test race test-arm64
-          - test-procs test-compat
+          - test-procs test-newest test-compat
           - test-integration soak DURATION=30s
           - test-kernel test-kernel-siw
     # The guests boot Debian's kernel, and integration/ makes network namespaces.

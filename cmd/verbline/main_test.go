@@ -24,6 +24,10 @@ func TestErrorsCarryNoControlCharacters(t *testing.T) {
 }
 
 func TestCompletion(t *testing.T) {
+	for _, words := range [][]string{{"cat"}, {"ss", "--port"}, {"bench", "--path"}} {
+		execute(t, append(append([]string{"__complete"}, words...), "")...).Expect(t, 0, "ShellCompDirectiveNoFileComp")
+	}
+	execute(t, "__complete", "bench", "--path", "").Expect(t, 0, "shm")
 	for _, shell := range []string{"bash", "zsh", "fish"} {
 		execute(t, "completion", shell).Expect(t, 0, "__complete")
 	}

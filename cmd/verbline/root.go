@@ -6,6 +6,7 @@ import (
 	"runtime/debug"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // commands lists the subcommands. Each does its work in RunE, reads and writes
@@ -47,9 +48,23 @@ failure and 2 for a wrong call.`,
 		SilenceUsage:  true,
 	}
 	root.SetVersionTemplate("verbline {{.Version}}\n")
-	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	root.AddCommand(commands()...)
+	offerNoFiles(root)
 	return root
+}
+
+// offerNoFiles keeps shell completion from offering file names for the arguments
+// and flags of cmd and its subcommands. Cobra has a setting for this only since 1.10.
+func offerNoFiles(cmd *cobra.Command) {
+	if cmd.ValidArgsFunction == nil {
+		cmd.ValidArgsFunction = cobra.NoFileCompletions
+	}
+	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+		_ = cmd.RegisterFlagCompletionFunc(flag.Name, cobra.NoFileCompletions) // fails if the flag has completions of its own
+	})
+	for _, sub := range cmd.Commands() {
+		offerNoFiles(sub)
+	}
 }
 
 // version describes this binary from what the Go toolchain recorded in it.
