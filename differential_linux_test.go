@@ -22,7 +22,7 @@ var differentialSeeds = flag.Int("seeds", 40, "how many sequences TestSameAsAKer
 
 // TestSameAsAKernelSocket makes the same seeded calls on a kernel socket and on
 // a fast path, and compares all that a program can observe. Each allowance in
-// this file is listed in docs/differences.md.
+// this file is listed in docs/reference/differences.md.
 func TestSameAsAKernelSocket(t *testing.T) {
 	for name, open := range map[string]func(*testing.T) *site{
 		"shm":  func(t *testing.T) *site { return newSite(t, shm, tcp) },

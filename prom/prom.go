@@ -3,7 +3,7 @@
 //	prometheus.MustRegister(prom.NewCollector(node))
 //
 // To export several Nodes from one registry, give each a label with
-// [prometheus.WrapRegistererWith]. docs/operations.md lists the metrics.
+// [prometheus.WrapRegistererWith]. docs/guides/operations.md lists the metrics.
 package prom
 
 import (

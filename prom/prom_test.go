@@ -89,7 +89,7 @@ func TestEveryMetric(t *testing.T) {
 		t.Errorf("testdata/metrics.txt differs from:\n%s", got)
 	}
 
-	docs, err := os.ReadFile("../docs/operations.md")
+	docs, err := os.ReadFile("../docs/guides/operations.md")
 	must(t, err)
 	for _, m := range metrics {
 		if !strings.Contains(got, "# TYPE verbline_"+m.name+" ") || !strings.Contains(string(docs), "`"+m.name+"`") {

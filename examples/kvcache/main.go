@@ -1,6 +1,6 @@
 // Kvcache is a key-value cache with a fixed arena, for values of up to 64 MiB.
 // Clients read and write the values in the server's memory themselves, under leases,
-// and the server evicts the least recently looked up. docs/stores.md explains it.
+// and the server evicts the least recently looked up. docs/guides/stores.md explains it.
 //
 //	kvcache serve 127.0.0.1:7070 256     # an arena of 256 MiB
 //	kvcache set 127.0.0.1:7070 colour green

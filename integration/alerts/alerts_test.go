@@ -30,7 +30,7 @@ import (
 	"github.com/verbline/verbline/prom"
 )
 
-const page = "../../docs/operations.md"
+const page = "../../docs/guides/operations.md"
 
 func check(t *testing.T, err error) {
 	t.Helper()

@@ -1,7 +1,7 @@
 // Package rdma makes reliable connections over any verbs driver. It has the
 // devices, the connection manager and the Endpoint, which is a queue pair's
 // lifecycle. What travels on a queue pair is up to a Protocol, such as package
-// native. docs/rdma.md describes the engine.
+// native. docs/internals/rdma.md describes the engine.
 //
 // Locks are taken in this order: a completion queue's, an Endpoint's,
 // Listener.mu, Engine.mu.

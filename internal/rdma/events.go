@@ -9,7 +9,7 @@ import (
 )
 
 // Everything here runs on the watcher, so it neither blocks nor destroys.
-// docs/rdma.md has the same actions as a table.
+// docs/internals/rdma.md has the same actions as a table.
 
 // nextEvent handles one of the device's asynchronous events.
 func (d *Device) nextEvent() (more bool) {

@@ -1,5 +1,5 @@
 // Package rsocket is the stream protocol of rdma-core's rsockets, which
-// unmodified programs speak under librspreload.so. docs/rsocket.md describes it.
+// unmodified programs speak under librspreload.so. docs/guides/rsocket.md describes it.
 //
 // Every message is a WRITE WITH IMMEDIATE. A side publishes a receive buffer by
 // writing its descriptor to a table in the peer's memory. Besides room in a

@@ -1,5 +1,5 @@
 // Package valkey is the stream protocol of Valkey's RDMA transport, as a client
-// and as a server. docs/valkey.md describes it.
+// and as a server. docs/guides/valkey.md describes it.
 //
 // Each side announces one receive buffer at a time, in a SEND. There is no
 // greeting, no credit and no closing message.
