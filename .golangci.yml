@@ -23,7 +23,7 @@ linters:
           files: ["$all", "!$test", "!${base-path}/cmd/**", "!**/prom/**", "!**/examples/**", "!**/integration/**"]
           list-mode: strict
           allow: ["$gostd", golang.org/x/, github.com/verbline/verbline]
-        # Imports point down. The layers follow, from the bottom up, as docs/internals/architecture.md draws them.
+        # Imports point down. The layers follow, from the bottom up, as docs/architecture.md draws them.
         # Leaves know nothing of connections.
         leaves:
           files: ["**/internal/report/**", "**/internal/units/**", "**/internal/hostaddr/**", "**/internal/envvar/**", "**/internal/roundtrip/**", "**/internal/pmi/**", "**/internal/wait/**", "**/internal/cgroup/**", "**/internal/sys/**", "**/internal/pool/**", "**/quota/*.go", "!$test"]

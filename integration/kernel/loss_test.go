@@ -11,7 +11,7 @@ import (
 	"github.com/verbline/verbline/internal/testkit/guest"
 )
 
-// The rates are logged for docs/reference/performance.md, and are an emulator's.
+// The rates are logged for docs/performance.md, and are an emulator's.
 func TestKernelCallsUnderLoss(t *testing.T) {
 	role := echoRole(t)
 	guest.RequireRoCE(t, "iWARP leaves loss to TCP")
