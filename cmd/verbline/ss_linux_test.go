@@ -101,6 +101,7 @@ func TestSSShowsFallbacksLimitsAndRates(t *testing.T) {
 	node := openOn(t, verbline.PathSHM, at, "shm conn=2")
 	l, err := (&verbline.ListenConfig{Node: node}).Listen(t.Context(), "unix", "@\x1b[31m"+at.String())
 	must(t, err)
+	defer l.Close()
 	dial := func() (net.Conn, error) { return (&verbline.Dialer{Node: node}).Dial("unix", l.Addr().String()) }
 	c, err := dial()
 	must(t, err)

@@ -7,9 +7,9 @@
 //	restart 127.0.0.1:8080 green &
 //	kill %1
 //
-// SO_REUSEPORT lets both hold the TCP port. The fast paths have one owner at a
-// time, so the new listener starts on TCP alone and takes them over by itself
-// once the old one has closed.
+// SO_REUSEPORT lets both hold the TCP port, and share the clients on this host.
+// An RDMA port has one owner at a time, so the new listener takes that over by
+// itself once the old one has closed.
 package main
 
 import (

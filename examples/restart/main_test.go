@@ -31,7 +31,7 @@ func TestEndsOnTheFastPathAgain(t *testing.T) {
 		start(addr, "green")
 
 		dialer := &verbline.Dialer{Node: exampletest.NewHost(path).Node(t)}
-		if body, got, err := exampletest.Get(t.Context(), dialer, "http://"+addr); body != "blue\n" || got != path {
+		if body, got, err := exampletest.Get(t.Context(), dialer, "http://"+addr); body != "blue\n" && body != "green\n" || got != path {
 			t.Fatalf("while both run: %q over %s, %v", body, got, err)
 		}
 		if err := stopBlue(); err != nil {

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 	"unsafe"
-
 )
 
 const (
@@ -32,7 +31,9 @@ type Table struct {
 }
 
 // New returns a Table that shows the text of limits.
-func New(limits func() string) *Table { return &Table{limits: limits, sources: map[*Row]func() Sample{}} }
+func New(limits func() string) *Table {
+	return &Table{limits: limits, sources: map[*Row]func() Sample{}}
+}
 
 // open reports whether the file is there. The caller holds mu.
 func (t *Table) open() bool {

@@ -36,16 +36,20 @@ func TestUnusedDeviceHasNoGoroutineAndKeepsItsPort(t *testing.T) {
 		check(pprof.Lookup("goroutine").WriteTo(&stacks, 2))
 		return strings.Count(stacks.String(), "(*socket).Serve")
 	}
-	a, before := socketHost(t), serving()
-	d := must(simnet.OnSocket(loopbackAddr(), simnet.Profile{}))
-	defer d.Close()
-	for _, want := range []int{before + 1, before} {
-		for limit := time.Now().Add(time.Minute); (serving() > before) != (want > before); time.Sleep(5 * time.Millisecond) {
+	before := serving()
+	await := func(want int) {
+		for limit := time.Now().Add(time.Minute); serving() != want; time.Sleep(5 * time.Millisecond) {
 			if time.Now().After(limit) {
 				t.Fatalf("%d goroutines serve sockets, want %d", serving(), want)
 			}
 		}
 	}
+	a, d := socketHost(t), must(simnet.OnSocket(loopbackAddr(), simnet.Profile{}))
+	defer d.Close()
+	inUse := must(d.OpenCM())
+	await(before + 2)
+	check(inUse.Close())
+	await(before + 1)
 	if _, err := softroce.New(d.Addr()); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Errorf("a second device on the address gives %v", err)
 	}
