@@ -42,9 +42,10 @@ type ChannelConfig struct {
 // for sending to a peer that has closed, ECONNRESET for one that has died. A
 // [Remote] whose owner's Channel has closed may give either.
 type Channel struct {
-	inner  *channel.Channel
-	path   Path
-	anchor anchor // for the Remotes of its leases
+	inner   *channel.Channel
+	cleanup runtime.Cleanup
+	path    Path
+	anchor  anchor // for the Remotes of its leases
 }
 
 // NewChannel is [Node.NewChannel] on the [Default] Node, whichever Node made conn.
@@ -100,7 +101,7 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 	c := &Channel{inner: inner, path: path}
 	c.anchor.channel = c
 	// Close may linger, and cleanups share a goroutine.
-	runtime.AddCleanup(c, func(inner *channel.Channel) { go inner.Close() }, inner)
+	c.cleanup = runtime.AddCleanup(c, func(inner *channel.Channel) { go inner.Close() }, inner)
 	return c, nil
 }
 
@@ -168,6 +169,7 @@ func (c *Channel) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 // A Channel that becomes unreachable is closed, as is one whose Node closes. So
 // an owner keeps hold of it for as long as the peer is to use its Regions.
 func (c *Channel) Close() error {
+	c.cleanup.Stop()
 	err := c.inner.Close()
 	runtime.KeepAlive(c)
 	return err

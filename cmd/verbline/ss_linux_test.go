@@ -92,6 +92,7 @@ func TestSSFindsAStalledConnection(t *testing.T) {
 		}
 		must(t, process.Kill())
 		process.Wait()
+		_, _ = c.Close(), l.Close() // only now, since the garbage collector would close them if unused
 		_ = node.Close()
 	}
 }
