@@ -117,11 +117,15 @@ func TestChannelsKeepTheirRailAndTheirAtomics(t *testing.T) {
 		a, b := connect() // as a stream, it would go to the second rail
 		accepted := make(chan error)
 		go func() {
-			_, err := server.NewChannel(t.Context(), b, verbline.ChannelConfig{})
+			owner, err := server.NewChannel(t.Context(), b, verbline.ChannelConfig{})
+			if err == nil {
+				t.Cleanup(func() { _ = owner.Close() })
+			}
 			accepted <- err
 		}()
 		ch, err := client.NewChannel(t.Context(), a, verbline.ChannelConfig{})
 		check(errors.Join(err, <-accepted))
+		defer ch.Close()
 		time.Sleep(time.Minute)
 
 		region, err := server.NewRegion(8, verbline.ReadWrite)
