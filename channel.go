@@ -29,18 +29,19 @@ type ChannelConfig struct {
 	// smaller of the two ends' values holds in both directions, so it also
 	// bounds what a peer can make this end allocate.
 	MaxMessageSize int
-	// RequireDirect makes both ends fail with ErrNotDirect where the Channel
-	// would be framed.
+	// RequireDirect makes NewChannel fail at both ends, with ErrNotDirect, if the
+	// Channel would be framed. [Node.NewChannel] describes the two modes.
 	RequireDirect bool
 }
 
-// A Channel carries whole, ordered, reliable messages in both directions, and
-// gives access to the peer's Regions. Its methods are safe for concurrent use.
+// A Channel carries whole messages in both directions, reliably and in order. It also
+// gives access to the memory that the peer offers as a [Region]. Its methods are safe
+// for concurrent use.
 //
-// A call whose context ends returns the context's error, and leaves the Channel
-// usable. Other errors are those of a net.Conn: net.ErrClosed after Close, EPIPE
-// for sending to a peer that has closed, ECONNRESET for one that has died. A
-// [Remote] whose owner's Channel has closed may give either.
+// If a call's context ends, the call returns the context's error and the Channel stays
+// usable. Other errors are those of a net.Conn: net.ErrClosed after Close, EPIPE for
+// sending to a peer that has closed, and ECONNRESET if the peer has died. After the
+// peer has closed, an operation on a [Remote] may give EPIPE or ECONNRESET.
 type Channel struct {
 	inner   *channel.Channel
 	cleanup runtime.Cleanup
@@ -48,7 +49,8 @@ type Channel struct {
 	anchor  anchor // for the Remotes of its leases
 }
 
-// NewChannel is [Node.NewChannel] on the [Default] Node, whichever Node made conn.
+// NewChannel calls [Node.NewChannel] on the [Default] Node, even if another Node made
+// conn.
 func NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig) (*Channel, error) {
 	node, err := Default()
 	if err != nil {
@@ -58,15 +60,17 @@ func NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig) (*Channel
 	return node.NewChannel(ctx, conn, cfg)
 }
 
-// NewChannel turns a connection into a Channel, through which the peer can
-// attach n's Regions. Both ends call it at the same point of the stream, which
-// may follow an exchange of their own, and it waits for the peer or for ctx.
+// NewChannel turns a connection into a Channel, through which the peer can attach n's
+// Regions. It waits until the peer has called NewChannel too, or ctx ends. The two
+// ends may use the connection for something else first, as long as each has read
+// exactly what the other wrote.
 //
-// The Channel is direct if both ends pass the same bare shm or rdma connection.
-// On any other net.Conn it is framed, with the same behaviour at a lower speed.
+// If both ends pass the same *[Conn], with no wrapper around it, the Channel is
+// direct: it uses shared memory or RDMA itself. On any other net.Conn, such as TCP or
+// TLS, it is framed: it behaves the same, but is slower.
 //
-// NewChannel takes conn over, clears its deadlines, and closes it on failure.
-// The caller must not read, write or set deadlines on it afterwards.
+// NewChannel takes conn over, clears its deadlines, and closes it on failure. The
+// caller must not read, write or set deadlines on it afterwards.
 func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig) (*Channel, error) {
 	if cfg.MaxMessageSize < 0 {
 		_ = conn.Close()
@@ -124,9 +128,10 @@ func (c *Channel) RemoteAddr() net.Addr { return c.inner.Conn().RemoteAddr() }
 // be closed.
 func (c *Channel) Done() <-chan struct{} { return c.inner.Done() }
 
-// Err returns nil until Done is closed, and then the reason. That matches
-// net.ErrClosed after Close, EPIPE if the peer has closed, and ECONNRESET if it
-// has died. On shm, the Close of a peer of the first release gives ECONNRESET too.
+// Err returns nil until Done is closed, and then says why the Channel ended. The error
+// matches net.ErrClosed after Close, EPIPE if the peer has closed, and ECONNRESET if
+// the peer has died. On shared memory, a peer that runs the first release of this
+// package gives ECONNRESET even if it called Close.
 func (c *Channel) Err() error { return c.inner.Err() }
 
 // MaxMessageSize returns the size of the largest message that both ends accept.
@@ -141,8 +146,8 @@ func (c *Channel) Send(ctx context.Context, p []byte) error {
 	return err
 }
 
-// SendParts is Send for a message that is the parts one after another, such as a
-// header and a payload. It does not join them first.
+// SendParts is like Send for a message that consists of several parts, such as a
+// header and a payload. It saves the copy that joining them would take.
 func (c *Channel) SendParts(ctx context.Context, parts ...[]byte) error {
 	err := c.inner.SendParts(ctx, parts...)
 	runtime.KeepAlive(c)
@@ -161,13 +166,14 @@ func (c *Channel) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 	return message, err
 }
 
-// Close closes the connection, and interrupts calls in progress. Messages that
-// were sent still reach the peer; Close waits for that as [Conn.Close] does, so
-// call it before the process exits. Every Remote of the Channel ends, at both
-// ends. Reserved and borrowed buffers stay valid until they are given back.
+// Close closes the connection, and interrupts calls in progress. Messages that were
+// sent still reach the peer. Close waits for that as [Conn.Close] does, so call it
+// before the process exits. Every Remote of the Channel stops working, at both ends.
+// Reserved and borrowed buffers stay valid until they are given back.
 //
-// A Channel that becomes unreachable is closed, as is one whose Node closes. So
-// an owner keeps hold of it for as long as the peer is to use its Regions.
+// A Channel is also closed when its Node closes, or when it becomes unreachable. So
+// the owner of a Region must keep a reference to the Channel for as long as the peer
+// uses that Region.
 func (c *Channel) Close() error {
 	c.cleanup.Stop()
 	err := c.inner.Close()

@@ -17,93 +17,107 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// Config holds a Node's settings. A field that is set wins; one that is not
-// comes from the variable named beside it, or else has its default. A bad value
-// is an error that names the field or the variable.
+// Config holds a Node's settings. A field that you leave at its zero value is read
+// from the environment variable that its comment names, and has its default if that is
+// not set either. For a bad value, [Open] returns an error that names the field or the
+// variable.
 type Config struct {
-	// Paths are the allowed paths, in order of preference. Without PathTCP there
-	// is no fallback. VERBLINE_PATHS; the default is shm, rdma, tcp.
+	// Paths are the allowed paths, in order of preference. Without PathTCP, a dial
+	// fails if no fast path works. The variable is VERBLINE_PATHS, and the default is
+	// shm,rdma,tcp.
 	Paths []Path
-	// FallbackDelay is how long a dial waits for an answer on a fast path when
-	// another path can follow. Later dials do not wait for a peer that has let it
-	// pass, until a probe in the background finds the peer answering.
-	// VERBLINE_FALLBACK_DELAY; the default is 300 ms.
+	// FallbackDelay is how long a dial waits for an answer on a fast path before it
+	// tries the next path. If a peer has not answered in that time, later dials skip
+	// the path until the peer answers a probe in the background. The variable is
+	// VERBLINE_FALLBACK_DELAY, and the default is 300 ms.
 	FallbackDelay time.Duration
-	// SHMUsers are the other users, by name or number, with whom memory may be
-	// shared. Both ends must list each other. VERBLINE_SHM_USERS.
+	// SHMUsers are the other users, by name or number, with whom this process may
+	// share memory. Each end must list the other. The variable is VERBLINE_SHM_USERS.
 	SHMUsers []string
-	// Spin says whether a goroutine that waits for a fast path may poll before it
-	// parks. Without that, a message costs a wake-up, as on a socket, and no CPU
-	// time goes to waiting. The policy is the process's, so nothing in the process
-	// polls while a Node with Spin false is open. VERBLINE_SPIN; the default is on.
+	// Spin says whether a goroutine that waits on a fast path may poll briefly before
+	// it sleeps. Without polling, waiting uses no CPU time, but each message costs a
+	// wake-up, as on a socket. While any Node with Spin false is open, nothing in the
+	// process polls. The variable is VERBLINE_SPIN, and the default is true.
 	Spin *bool
 
-	// SoftRoCE is an address of this host on which to run the software RoCEv2
-	// device, in place of the kernel's devices. It is slower than TCP, and
-	// meant for development and tests. VERBLINE_SOFT_ROCE.
+	// SoftRoCE is an address of this host on which to run the software device, an RDMA
+	// adapter written in Go, in place of the host's adapters. It is slower than TCP,
+	// and meant for development and tests. The variable is VERBLINE_SOFT_ROCE.
 	SoftRoCE netip.Addr
-	// IWARP allows iWARP devices although TCP is allowed too. iWARP shares its ports
-	// with TCP, so every host needs iwpmd, and a dial to a host without it sends a
-	// handshake into the TCP server. Paths without PathTCP always allow iWARP.
-	// VERBLINE_IWARP; the default is false.
+	// IWARP allows iWARP adapters even though Paths includes PathTCP. iWARP is RDMA
+	// over TCP, and competes with TCP for port numbers. So every host must run the
+	// port mapper iwpmd, or a dial sends its iWARP handshake to the TCP server. If
+	// Paths does not include PathTCP, iWARP is always allowed. The variable is
+	// VERBLINE_IWARP, and the default is false.
 	IWARP bool
-	// CQSize is the number of entries in a new completion queue.
-	// VERBLINE_CQ_SIZE; the default is 2047, since adapters add one entry and
-	// round up to a power of two. More than a device allows means its maximum.
+	// CQSize is the number of entries in a new completion queue, in which an adapter
+	// reports finished operations. It is capped at the device's maximum. The variable
+	// is VERBLINE_CQ_SIZE. The default is 2047, because adapters add one entry and
+	// round up to a power of two.
 	CQSize int
-	// RetryCount is how often the adapter sends a packet again before the
-	// connection fails, from 0 to 7. The dialer's value governs both ends.
-	// VERBLINE_RETRY_COUNT; the default is 7.
+	// RetryCount is how many times the adapter sends a packet again before it gives
+	// up, from 0 to 7. The dialer's value applies to both ends. The variable is
+	// VERBLINE_RETRY_COUNT, and the default is 7.
 	RetryCount *int
-	// RNRRetryCount is the same for a peer that is not ready to receive, and 7
-	// means for ever. VERBLINE_RNR_RETRY_COUNT; the default is 7.
+	// RNRRetryCount is how many times the adapter tries again when the peer answers
+	// "receiver not ready", from 0 to 7, where 7 means for ever. The variable is
+	// VERBLINE_RNR_RETRY_COUNT, and the default is 7.
 	RNRRetryCount *int
-	// AckTimeout is how long the adapter waits before it sends again. Adapters
-	// count in steps of 4.096 µs × 2ⁿ. VERBLINE_ACK_TIMEOUT; the default is
-	// 537 ms, so that eight tries outlast a port flap, or on InfiniBand the subnet
-	// manager's value if that is longer.
+	// AckTimeout is how long the adapter waits for an acknowledgement before it sends
+	// a packet again. It is rounded up to 4.096 µs times a power of two. The variable
+	// is VERBLINE_ACK_TIMEOUT. The default is 537 ms, so that eight tries outlast a
+	// brief outage of a port. On InfiniBand, the default is the subnet manager's value
+	// if that is longer.
 	AckTimeout time.Duration
-	// TOS is the traffic class byte of RDMA packets, from 0 to 255: four times
-	// the DSCP, plus the ECN bits. VERBLINE_TOS; the default is the host's class for
-	// RDMA, which [Node.Config] shows as 0. See [Config.TOSIsSet].
+	// TOS is the traffic class byte of RDMA packets, by which switches choose their
+	// priority. It runs from 0 to 255, and is four times the DSCP plus the ECN bits.
+	// The variable is VERBLINE_TOS. The default is the host's class for RDMA, which
+	// [Node.Config] shows as 0; see [Config.TOSIsSet].
 	TOS *int
-	// PeerTimeout is how long an RDMA peer may be silent before its connection
-	// fails. VERBLINE_PEER_TIMEOUT; the default is 30 s.
+	// PeerTimeout is how long an RDMA peer may be unreachable before its connections
+	// fail. The variable is VERBLINE_PEER_TIMEOUT, and the default is 30 s.
 	PeerTimeout time.Duration
-	// NoResume makes a connection fail with its RDMA queue pair. By default it
-	// pauses and goes on with another: on the same address, on another rail, or over
-	// TCP if both ends allow that. VERBLINE_RESUME=off sets it.
+	// NoResume makes an RDMA connection fail when the adapter gives it up. By default
+	// the connection pauses, and then resumes without losing data: at the same
+	// address, on another of the Rails, or over TCP if both ends allow that.
+	// VERBLINE_RESUME=off sets NoResume.
 	NoResume bool
-	// Rails are the interfaces, prefixes and addresses of this host to which RDMA
-	// connections may move, and over which they spread. Both ends must list theirs.
-	// With SoftRoCE, each address starts a further software device. VERBLINE_RAILS;
-	// by default only the dialled address is used.
+	// Rails lists this host's other ways onto the RDMA network, as interface names,
+	// prefixes or addresses. Connections spread over the rails, and move to another
+	// when theirs fails. Each end must list its own. With SoftRoCE, each address
+	// starts a further software device. The variable is VERBLINE_RAILS. By default a
+	// connection uses only the address that was dialled.
 	Rails []string
-	// ResumePort is the port, for RDMA and for TCP, on which a Node takes the resumes
-	// of the RDMA connections that it has accepted. It is open only while there are
-	// any, on their local addresses. VERBLINE_RESUME_PORT; the default is a free one.
+	// ResumePort is the port number, for RDMA and for TCP, at which clients resume the
+	// RDMA connections that this Node has accepted. The port is open only while there
+	// are such connections, and only on their local addresses. The variable is
+	// VERBLINE_RESUME_PORT, and the default is any free port.
 	ResumePort int
 	// Linger is how long Close waits for delivery while no byte reaches the peer.
-	// Twelve times Linger bounds the whole wait. VERBLINE_LINGER; the default is
-	// 5 s. A Linger that is set also holds for a Close that cancels a call; see [Conn.Close].
+	// Close never waits more than twelve times Linger in all. If you set Linger, it
+	// also replaces the 50 ms limit of a Close that interrupts a call; see
+	// [Conn.Close]. The variable is VERBLINE_LINGER, and the default is 5 s.
 	Linger time.Duration
 
-	// EagerLimit is the largest message that is sent in one piece, at least 64
-	// bytes. VERBLINE_EAGER_LIMIT; the default is 4 KiB for a group. Unless it is
-	// set, a Channel sends up to MaxFragSize in one piece.
+	// EagerLimit is the size of the largest message that is sent in one piece, at
+	// least 64 bytes. The variable is VERBLINE_EAGER_LIMIT. The default is 4 KiB in
+	// package group, and MaxFragSize on a Channel.
 	EagerLimit int
-	// MaxFragSize is the size of the pieces of a larger message, from
-	// EagerLimit to 16 MiB. VERBLINE_MAX_FRAG_SIZE; the default is 64 KiB.
+	// MaxFragSize is the size of the fragments into which a larger message is cut,
+	// from EagerLimit to 16 MiB. The variable is VERBLINE_MAX_FRAG_SIZE, and the
+	// default is 64 KiB.
 	MaxFragSize int
 
-	// Quota is the group that pays for what the Node's tenants share, and for
-	// connections that are given no other. The default is a new root.
+	// Quota is the Node's quota group. It is charged for the resources that
+	// connections share, and for each connection that has no group of its own. The
+	// default is the root of a new tree.
 	Quota *quota.Group
-	// Limits are set on that group, in the format of [quota.ParseLimits].
-	// VERBLINE_LIMITS, which applies only where Quota is nil.
+	// Limits are set on the Node's quota group, in the format of [quota.ParseLimits].
+	// The variable is VERBLINE_LIMITS, which is read only if Quota is nil.
 	Limits string
 
-	// Logger receives every [Event], on a goroutine of its own. The default is silence.
+	// Logger receives every [Event], on a goroutine of its own. By default nothing is
+	// logged.
 	Logger *slog.Logger
 }
 

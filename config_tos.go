@@ -19,8 +19,9 @@ func newUnsetTOS() *int {
 	return tos
 }
 
-// TOSIsSet reports whether TOS overrides the host's default traffic class. It is
-// false for nil, and for the 0 with which [Node.Config] stands in for nil.
+// TOSIsSet reports whether TOS overrides the host's default traffic class. It is false
+// if TOS is nil. It is also false for the result of [Node.Config] on a Node whose TOS
+// was not set, although TOS there points to 0.
 func (c Config) TOSIsSet() bool {
 	if c.TOS == nil {
 		return false

@@ -11,10 +11,11 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// A Conn is a connection over shared memory or RDMA. It keeps the whole
-// contract of [net.Conn], and fails with the errnos that TCP would: a peer that
-// ends without closing gives ECONNRESET after the data that it delivered. It has
-// the optional methods of [net.TCPConn] too. A Conn that becomes unreachable is closed.
+// A Conn is a connection over shared memory or RDMA. It keeps the whole contract of
+// [net.Conn], and has the other methods of [net.TCPConn] too. It fails with the same
+// errors as TCP. For example, if the peer exits without closing, Read returns the data
+// that had arrived and then ECONNRESET. The garbage collector closes a Conn that
+// becomes unreachable.
 type Conn struct {
 	stream  *stream.Conn
 	tenant  *quota.Group
@@ -57,8 +58,8 @@ func (n *Node) forget(c *openConn) {
 	n.left.Broadcast()
 }
 
-// Read implements [net.Conn]. It returns a bare io.EOF once the peer has closed
-// its side and all data has been read.
+// Read implements [net.Conn]. It returns io.EOF itself, unwrapped, once the peer has
+// closed its side and all data has been read.
 func (c *Conn) Read(p []byte) (int, error) {
 	n, err := c.stream.Read(p)
 	runtime.KeepAlive(c)
@@ -82,21 +83,25 @@ func (c *Conn) CloseWrite() error {
 }
 
 // Close implements [net.Conn]. It waits until the written bytes have reached the
-// peer's memory, so they arrive even if the process then exits. On shared memory
-// that is at once. On rdma, [Config.Linger] bounds the time without progress.
+// peer's memory, so that they arrive even if the process then exits. On shared memory
+// they are there already. On RDMA, Close gives up when no byte has reached the peer
+// for [Config.Linger].
 //
-// For a peer whose device does not answer, Close waits at most 50 ms if every
-// byte has been delivered, or if it interrupts a blocked call or follows a Write
-// that timed out. When Close stops waiting with bytes undelivered, it returns an
-// error, and delivery goes on in the background for up to two minutes.
+// If the peer's adapter does not answer at all, Close waits at most 50 ms in three
+// cases: every byte has been delivered, Close interrupts a blocked call, or it follows
+// a Write that timed out.
+//
+// If Close gives up while bytes are undelivered, it returns an error, and delivery
+// goes on in the background for up to two minutes.
 func (c *Conn) Close() error {
 	c.cleanup.Stop()
 	defer runtime.KeepAlive(c)
 	return c.stream.Close()
 }
 
-// Device returns the name of what carries the connection: "shm", or an RDMA
-// device such as "mlx5_0". The software device is "soft0".
+// Device returns the name of the device that carries the connection now: "shm" for
+// shared memory, an RDMA device such as "mlx5_0", or "soft0" for the software device.
+// It returns "tcp" or "unix" if the connection has moved to a socket.
 func (c *Conn) Device() string {
 	return cmp.Or(c.stream.Info().Device, pathOfStream(c.stream).String())
 }
@@ -105,7 +110,7 @@ func (c *Conn) Device() string {
 // *net.UnixAddr on "unix", whatever the path.
 func (c *Conn) LocalAddr() net.Addr { return c.stream.LocalAddr() }
 
-// RemoteAddr implements [net.Conn], with the types of LocalAddr.
+// RemoteAddr implements [net.Conn]. Its result has the same type as LocalAddr's.
 func (c *Conn) RemoteAddr() net.Addr { return c.stream.RemoteAddr() }
 
 // SetDeadline implements [net.Conn].

@@ -20,9 +20,9 @@ import (
 // [net.TCPConn.CloseRead] on Linux. The peer notices nothing.
 func (c *Conn) CloseRead() error { return c.stream.CloseRead() }
 
-// SetReadBuffer sets how many incoming bytes the connection holds while nobody
-// reads them. The path rounds the size. By default the buffer grows on demand, to
-// at least 4 MiB.
+// SetReadBuffer sets how many incoming bytes the connection holds while nobody reads
+// them. The size is rounded to one that the path supports. By default the buffer grows
+// on demand, to at least 4 MiB.
 func (c *Conn) SetReadBuffer(bytes int) error { return c.stream.SetBuffer(link.Recv, bytes) }
 
 // SetWriteBuffer is SetReadBuffer for outgoing bytes.
@@ -53,14 +53,14 @@ var errNoDescriptor = fmt.Errorf("no descriptor carries a connection on a fast p
 // File always fails, with an error that matches [errors.ErrUnsupported].
 func (c *Conn) File() (*os.File, error) { return nil, c.stream.OpError("file", errNoDescriptor) }
 
-// ReadMsgUnix is Read. No control message ever arrives.
+// ReadMsgUnix reads like Read. It never returns a control message.
 func (c *Conn) ReadMsgUnix(p, _ []byte) (n, oobn, flags int, addr *net.UnixAddr, err error) {
 	n, err = c.Read(p)
 	return n, 0, 0, nil, err
 }
 
-// WriteMsgUnix is Write. With a control message or an address it sends nothing, and
-// fails with an error that matches [errors.ErrUnsupported].
+// WriteMsgUnix writes like Write. If it is given a control message or an address, it
+// sends nothing and fails with an error that matches [errors.ErrUnsupported].
 func (c *Conn) WriteMsgUnix(p, oob []byte, addr *net.UnixAddr) (n, oobn int, err error) {
 	if len(oob) > 0 || addr != nil {
 		return 0, 0, c.stream.OpError("write", errNoDescriptor)
@@ -69,14 +69,15 @@ func (c *Conn) WriteMsgUnix(p, oob []byte, addr *net.UnixAddr) (n, oobn int, err
 	return n, 0, err
 }
 
-// SyscallConn implements [syscall.Conn]. The first callback makes a socket that
-// stands in for the connection: during each callback it holds the bytes that have
-// arrived, and bytes that a callback writes to it are sent to the peer. So peeking,
-// reading, writing and setting options all work, but only inside the callback.
-// The socket's addresses are not the connection's.
+// SyscallConn implements [syscall.Conn]. A Conn has no socket, so the first callback
+// makes one that stands in for it. While a callback runs, that socket holds the bytes
+// that have arrived, and bytes that the callback writes to it are sent to the peer.
+// You can therefore peek, read, write and set options, but only inside a callback. The
+// socket's addresses are not those of the connection.
 //
-// On the "unix" network, Control instead gets the socket that joins the two
-// processes, so that SO_PEERCRED names the peer. It must not read or write there.
+// On the "unix" network, Control instead gets the socket over which the two processes
+// set up their shared memory, so that SO_PEERCRED describes the peer. Its callback
+// must not read or write that socket.
 func (c *Conn) SyscallConn() (syscall.RawConn, error) {
 	raw, err := c.stream.SyscallConn()
 	return rawConn{raw, c}, err
@@ -103,15 +104,15 @@ func (r rawConn) Write(f func(uintptr) bool) error {
 	return r.raw.Write(f)
 }
 
-// ReadFrom implements [io.ReaderFrom]. A regular file is read straight into the
-// path's memory.
+// ReadFrom implements [io.ReaderFrom]. If r is a regular file, it reads straight into
+// the connection's buffer, which saves a copy.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	defer runtime.KeepAlive(c)
 	return c.stream.ReadFrom(r)
 }
 
-// WriteTo implements [io.WriterTo]. A file or a socket is written straight from
-// the path's memory.
+// WriteTo implements [io.WriterTo]. If w is a file or a socket, it writes straight
+// from the connection's buffer, which saves a copy.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	defer runtime.KeepAlive(c)
 	return c.stream.WriteTo(w)

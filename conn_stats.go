@@ -13,8 +13,9 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// ConnStats describes one shm or rdma connection at one moment. The counts
-// include a Write that is still in progress, and a Channel's record headers.
+// ConnStats describes a [Conn] at one moment. The byte counts include a Write that is
+// still in progress. If the connection carries a [Channel], they also include the
+// headers of its messages.
 type ConnStats struct {
 	Path         Path      `json:"path"`
 	Device       string    `json:"device"`
@@ -23,14 +24,15 @@ type ConnStats struct {
 	Opened       time.Time `json:"opened"`
 	BytesRead    uint64    `json:"bytes_read"`
 	BytesWritten uint64    `json:"bytes_written"`
-	// SendQueue counts the bytes written that the peer's program has not read. On
-	// rdma it is what the peer has last reported, which can lag.
+	// SendQueue counts the bytes written that the peer's program has not read. On RDMA
+	// it follows the peer's last report, so it can be out of date.
 	SendQueue int `json:"send_queue"`
 	// RecvQueue counts the bytes that have arrived and have not been read.
 	RecvQueue int `json:"recv_queue"`
 	// WriteBlocked is how long a writer has been waiting for room, or 0.
 	WriteBlocked time.Duration `json:"write_blocked_ns"`
-	// Moves counts the times that the connection has changed its link.
+	// Moves counts the times that the connection has moved to a new link, by resuming
+	// after an outage or by dialling a restarted listener again.
 	Moves int `json:"moves"`
 }
 
@@ -53,7 +55,8 @@ func (c *openConn) stats() ConnStats {
 // Stats returns the connection's present state. It does not wait for calls in progress.
 func (c *Conn) Stats() ConnStats { return c.open.stats() }
 
-// Conns returns the state of each open shm and rdma connection, the oldest first.
+// Conns returns the state of each open [Conn] of the Node, the oldest first.
+// Connections that package net made are not included.
 func (n *Node) Conns() []ConnStats {
 	var all []ConnStats
 	for _, c := range n.openConns() {

@@ -12,14 +12,16 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// Dial connects like [net.Dial], on the first allowed path that reaches the
-// listener. The network is "tcp", "tcp4", "tcp6" or "unix". The result is a
-// *[Conn] on shm and rdma, and otherwise package net's own connection.
+// Dial connects like [net.Dial], on the first allowed path that reaches the listener.
+// The network is "tcp", "tcp4", "tcp6" or "unix". It gives the kind of address, and
+// does not choose the path. On shared memory and RDMA the result is a *[Conn], and
+// otherwise it is package net's own connection.
 func Dial(network, address string) (net.Conn, error) {
 	return DialContext(context.Background(), network, address)
 }
 
-// DialContext is [Dial] with a context, which bounds only the connecting.
+// DialContext is like [Dial], but gives up when ctx ends. Once the connection is made,
+// ctx has no effect on it.
 func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	return new(Dialer).DialContext(ctx, network, address)
 }
@@ -27,23 +29,23 @@ func DialContext(ctx context.Context, network, address string) (net.Conn, error)
 // A Dialer holds options for connecting. The zero value works, and its methods
 // are safe for concurrent use.
 type Dialer struct {
-	// Node is the [Default] one if nil.
+	// Node owns the connection. If it is nil, the [Default] Node does.
 	Node *Node
 	// Paths replaces the Node's allowed paths, if set.
 	Paths []Path
-	// Protocol is what the rdma path speaks. The other paths ignore it.
+	// Protocol is the protocol to speak over RDMA. The other paths ignore it.
 	Protocol Protocol
-	// Quota is the tenant that pays for the connection, a group in the Node's
-	// tree. The default is the Node's own. Only shm and rdma are charged, so a
-	// dial that is refused falls back to TCP if Paths allows that.
+	// Quota is the group that is charged for the connection. It must be in the same
+	// tree as the Node's group, which is the default. Only the fast paths are charged,
+	// so a dial that reaches a limit falls back to TCP if Paths allows that.
 	Quota *quota.Group
-	// Net is package net's dialer. Its timeouts, local address and resolver hold
-	// on every path. Its Control function sees each address before any path is
-	// tried, and may refuse it; the socket options that it sets reach only TCP.
+	// Net holds package net's options. Its timeouts, local address and resolver apply
+	// on every path. Its Control function sees each address before any path is tried,
+	// and may refuse it. Socket options that Control sets affect only TCP.
 	Net *net.Dialer
-	// FabricAddr, if set, maps a dialled address to the one at which RDMA reaches
-	// the same listener, for hosts whose service and fabric networks differ.
-	// Returning the zero value passes over rdma.
+	// FabricAddr, if set, maps the dialled address to the one at which RDMA reaches
+	// the same listener. Use it if the RDMA network, or fabric, has addresses of its
+	// own. If it returns the zero value, the dial does not try RDMA.
 	FabricAddr func(netip.AddrPort) netip.AddrPort
 }
 
@@ -52,8 +54,9 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, address)
 }
 
-// DialContext is like the function [DialContext]. If package net is the last
-// path and fails too, the error is its own, and the others' reasons are events.
+// DialContext is like the function [DialContext]. If every path fails and the last one
+// was package net's, it returns package net's error. The reasons for the other paths
+// are then reported as events; see [Node.Events].
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	s, err := newScope(network, d.Node, d.Paths, d.Quota)
 	if err == nil {

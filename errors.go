@@ -12,31 +12,31 @@ import (
 // A Reason says in one word why a path was not used. Later releases may add more.
 type Reason string
 
-// The reasons.
+// These are the reasons for which a path may not be used.
 const (
 	ReasonNoListener   = Reason(report.NoListener)   // nobody serves the address on this path
 	ReasonNotLocal     = Reason(report.NotLocal)     // the address is not on this host
 	ReasonOtherUser    = Reason(report.OtherUser)    // the peer's user may not share memory
-	ReasonNoLibrary    = Reason(report.NoLibrary)    // libibverbs is missing, or the build has no cgo
+	ReasonNoLibrary    = Reason(report.NoLibrary)    // the RDMA library, libibverbs, is missing, or the build has no cgo
 	ReasonNoProvider   = Reason(report.NoProvider)   // libibverbs has no driver for the device
-	ReasonNoDevice     = Reason(report.NoDevice)     // there is no RDMA device, or no node for it
-	ReasonNoPermission = Reason(report.NoPermission) // the device node or socket may not be opened
-	ReasonNoRoute      = Reason(report.NoRoute)      // the route leaves by an interface without RDMA
+	ReasonNoDevice     = Reason(report.NoDevice)     // there is no RDMA device, or no file for it in /dev
+	ReasonNoPermission = Reason(report.NoPermission) // the device file or socket may not be opened
+	ReasonNoRoute      = Reason(report.NoRoute)      // the route to the peer uses an interface without RDMA
 	ReasonPortDown     = Reason(report.PortDown)     // the device's port has no link
 	ReasonTimeout      = Reason(report.Timeout)      // the peer did not answer in time
 	ReasonIncompatible = Reason(report.Incompatible) // the peer speaks another protocol, version or MTU
 	ReasonRefused      = Reason(report.Refused)      // the listener turned this connection away
 	ReasonQuota        = Reason(report.Quota)        // a limit was hit; the error holds a *quota.LimitError
-	ReasonMemlock      = Reason(report.Memlock)      // no more memory may be pinned
+	ReasonMemlock      = Reason(report.Memlock)      // the limit on locked memory (ulimit -l) has been reached
 	ReasonResources    = Reason(report.Resources)    // out of descriptors, mappings or memory
 	ReasonInUse        = Reason(report.InUse)        // a listener's name or port is taken
 	ReasonUnsupported  = Reason(report.Unsupported)  // the system, network or socket options rule the path out
 	ReasonFailed       = Reason(report.Failed)       // anything else
 )
 
-// A PathError says why one path could not connect or listen. Where package net
-// is not allowed, the error of a failed dial or listen holds one for each
-// path; find them with errors.As.
+// A PathError says why a dial or a listener could not use one path. If the allowed
+// paths do not include PathTCP, the error of a failed dial or listen holds a PathError
+// for each path. Use errors.As to find the first.
 type PathError struct {
 	Path   Path
 	Reason Reason

@@ -14,29 +14,30 @@ import (
 // An EventKind says what an [Event] is about. Later releases may add more.
 type EventKind string
 
-// The kinds.
+// These are the kinds of event. Their comments name the fields of the [Event].
 const (
-	EventFallback      = EventKind(report.EventFallback)      // a dial passed over Path, for Reason
+	EventFallback      = EventKind(report.EventFallback)      // a dial could not use Path, for Reason
 	EventDeviceUp      = EventKind(report.EventDeviceUp)      // a device was opened, or came back
-	EventDeviceDown    = EventKind(report.EventDeviceDown)    // a device failed or was removed, with its connections
-	EventPortUp        = EventKind(report.EventPortUp)        // a port has a link
-	EventPortDown      = EventKind(report.EventPortDown)      // a port lost its link; connections ride out a short flap
-	EventFabric        = EventKind(report.EventFabric)        // other news from a device, named in Detail
-	EventConnFailed    = EventKind(report.EventConnFailed)    // the path failed a connection
-	EventConnSuspended = EventKind(report.EventConnSuspended) // a connection lost its link, and looks for another
-	EventConnMoved     = EventKind(report.EventConnMoved)     // a connection goes on over Path and Device; Err is why it left
+	EventDeviceDown    = EventKind(report.EventDeviceDown)    // a device failed or was removed
+	EventPortUp        = EventKind(report.EventPortUp)        // a device's port came up
+	EventPortDown      = EventKind(report.EventPortDown)      // a device's port went down; connections survive a short outage
+	EventFabric        = EventKind(report.EventFabric)        // a device reported something else, which Detail names
+	EventConnFailed    = EventKind(report.EventConnFailed)    // a connection failed, for the cause in Err
+	EventConnSuspended = EventKind(report.EventConnSuspended) // a connection lost its way to the peer, and is looking for another
+	EventConnMoved     = EventKind(report.EventConnMoved)     // a connection now uses Path and Device; Err says why it moved
 	EventRefused       = EventKind(report.EventRefused)       // a listener turned a connection away
 	EventListenerUp    = EventKind(report.EventListenerUp)    // a listener became reachable on Path
 	EventListenerDown  = EventKind(report.EventListenerDown)  // a listener is not reachable on Path, for Reason
 )
 
-// An Event is news from a Node. Fields that do not apply are zero.
+// An Event reports something that happened to a Node's devices, listeners or
+// connections. Fields that do not apply to its Kind are zero.
 type Event struct {
 	Time   time.Time
 	Kind   EventKind
 	Path   Path
 	Device string
-	Port   int    // of the device
+	Port   int    // the number of the device's port
 	Addr   string // the peer's address, or the listener's own
 	Reason Reason
 	Detail string

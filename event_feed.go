@@ -14,10 +14,10 @@ import (
 // feedSize is how many events a Feed holds for a slow receiver.
 const feedSize = 256
 
-// A Feed delivers a Node's events to one receiver. It never holds the Node up:
-// beyond 256 waiting events it drops new ones, and counts them.
+// A Feed delivers a Node's events to one receiver. A slow receiver never blocks the
+// Node: once 256 events are waiting, the Feed drops new ones and counts them.
 type Feed struct {
-	// C is closed when the Feed or its Node is.
+	// C delivers the events. It is closed when the Feed or its Node is closed.
 	C <-chan Event
 
 	events  chan Event
@@ -25,7 +25,8 @@ type Feed struct {
 	dropped atomic.Uint64
 }
 
-// Events returns a new Feed of the events from now on. Close it after use.
+// Events returns a new Feed, which delivers the Node's events from now on. Close it
+// after use.
 func (n *Node) Events() *Feed { return n.events.subscribe() }
 
 // Dropped returns how many events the Feed had no room for.

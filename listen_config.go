@@ -15,33 +15,37 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// Listen listens like [net.Listen], on every allowed path at once. The network
-// is "tcp", "tcp4", "tcp6" or "unix". The result is a *[Listener].
+// Listen listens like [net.Listen], on every allowed path at once. The network is
+// "tcp", "tcp4", "tcp6" or "unix". The result is a *[Listener].
 //
-// Where package net is allowed, its bind decides whether Listen succeeds, and a
-// fast path that cannot listen yet keeps trying. Otherwise Listen fails unless
-// one path is live.
+// If the allowed paths include PathTCP, as they do by default, Listen succeeds
+// whenever net.Listen would. A fast path that cannot listen yet keeps trying in the
+// background; see [Listener.Paths]. Without PathTCP, Listen fails unless at least one
+// fast path works.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
 
 // A ListenConfig holds options for listening. The zero value works.
 type ListenConfig struct {
-	// Node is the [Default] one if nil.
+	// Node owns the listener and its connections. If it is nil, the [Default] Node
+	// does.
 	Node *Node
 	// Paths replaces the Node's allowed paths, if set.
 	Paths []Path
-	// Protocols are those that the rdma path serves, all on the one port. The
+	// Protocols are the protocols to serve over RDMA, all on the same port. The
 	// default is ProtocolVerbline alone. The other paths ignore them.
 	Protocols []Protocol
-	// Quota is the tenant that pays for accepted connections, a group in the
-	// Node's tree. The default is the Node's own. Only shm and rdma are charged.
+	// Quota is the group that is charged for accepted connections. It must be in the
+	// same tree as the Node's group, which is the default. Only the fast paths are
+	// charged.
 	Quota *quota.Group
-	// Net makes package net's listener.
+	// Net holds package net's options, for the TCP or Unix socket.
 	Net *net.ListenConfig
 }
 
-// Listen is like the function [Listen]. The context bounds only the call.
+// Listen is like the function [Listen]. Once it has returned, ctx has no effect on the
+// listener.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
 	return lc.start(network, func(l *listener) error {
 		config := lc.Net
@@ -63,12 +67,13 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	})
 }
 
-// Adopt adds the fast paths to a *net.TCPListener or *net.UnixListener that
-// exists already, as one from socket activation does, and takes it over unless
-// it fails. That listener's connections are accepted whatever Paths says.
+// Adopt adds the fast paths to an existing *net.TCPListener or *net.UnixListener, such
+// as one from socket activation. If Adopt succeeds, the result owns plain, so use and
+// close only the result. It accepts plain's connections even if Paths does not include
+// PathTCP.
 //
-// Any other type is refused, since the fast paths would bypass what a wrapper
-// does. Put TLS, filters and limits around the result instead.
+// Adopt refuses any other type of listener, because the fast paths would bypass
+// whatever a wrapper does. Put TLS, filters and limits around the result instead.
 func (lc *ListenConfig) Adopt(plain net.Listener) (net.Listener, error) {
 	return lc.start(plain.Addr().Network(), func(l *listener) error {
 		switch plain.(type) {

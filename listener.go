@@ -14,8 +14,8 @@ import (
 	"github.com/verbline/verbline/internal/stream"
 )
 
-// A Listener accepts connections on several paths. One that becomes unreachable
-// is closed.
+// A Listener accepts connections on several paths at one address. The garbage
+// collector closes a Listener that becomes unreachable.
 type Listener struct {
 	inner   *listener
 	cleanup runtime.Cleanup
@@ -25,7 +25,7 @@ type Listener struct {
 type PathStatus struct {
 	Path   Path
 	Live   bool
-	Reason Reason // why not
+	Reason Reason // why the path is not live
 	Err    error  // the cause and the remedy
 }
 
@@ -35,10 +35,12 @@ func (s PathStatus) expected() bool {
 	return s.Reason == ReasonNoDevice || s.Reason == ReasonUnsupported || s.Reason == ReasonNoRoute
 }
 
-// Accept implements [net.Listener]. The result is a *[Conn] on shm and rdma, and
-// otherwise package net's own connection. Servers stop on an error from Accept,
-// so one connection's failure is an [EventRefused] instead, as is a lack of
-// descriptors or memory.
+// Accept implements [net.Listener]. On shared memory and RDMA the result is a *[Conn],
+// and otherwise it is package net's own connection.
+//
+// Many servers stop when Accept returns an error. So if one connection fails, or the
+// process is short of descriptors or memory, Accept reports an [EventRefused] and goes
+// on waiting.
 func (l *Listener) Accept() (net.Conn, error) {
 	defer runtime.KeepAlive(l)
 	return l.inner.accept()

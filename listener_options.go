@@ -27,7 +27,8 @@ func (l *Listener) SetDeadline(t time.Time) error {
 }
 
 // File returns a copy of the listening TCP or Unix socket, like
-// [net.TCPListener.File]. A successor passes it to [ListenConfig.Adopt].
+// [net.TCPListener.File]. A process that takes over the socket can pass the result of
+// [net.FileListener] to [ListenConfig.Adopt].
 func (l *Listener) File() (*os.File, error) {
 	if l.inner.socket == nil {
 		return nil, l.inner.opError("file", errNoSocket)

@@ -19,9 +19,11 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// A Node owns what connections share: devices, completion queues, the event
-// watcher and a quota group. It opens each of them on first use. Most programs
-// need only the [Default] one. Its methods are safe for concurrent use.
+// A Node holds the settings and the resources that connections share, such as open
+// RDMA devices and a quota group. It acquires each resource when a connection first
+// needs it. Most programs need only the [Default] Node. Use [Open] to choose settings
+// in code, or to keep apart peers that must not reach each other's memory. A Node's
+// methods are safe for concurrent use.
 type Node struct {
 	config      Config
 	onePiece    int  // the largest message that a Channel does not cut up
@@ -62,8 +64,8 @@ var readCPUQuota = sync.OnceFunc(func() {
 	}
 })
 
-// Open returns a new Node. The zero Config gives the defaults, as changed by
-// the environment.
+// Open returns a new Node. With the zero Config, all its settings come from the
+// environment variables and the defaults.
 func Open(config Config) (*Node, error) {
 	n, err := open(config)
 	if err != nil {
@@ -139,9 +141,9 @@ var defaultNode struct {
 	node *Node
 }
 
-// Default returns the Node that [Listen], [Dial] and zero [Dialer] and
-// [ListenConfig] values use. The first call opens it with the zero Config, as
-// does the first call after it has been closed.
+// Default returns the Node that [Listen] and [Dial] use, as do a [Dialer] and a
+// [ListenConfig] whose Node is nil. The first call opens it with the zero Config. If
+// it has been closed, the next call opens a new one.
 func Default() (*Node, error) {
 	defaultNode.Lock()
 	defer defaultNode.Unlock()
@@ -153,8 +155,10 @@ func Default() (*Node, error) {
 	return defaultNode.node, err
 }
 
-// Config returns the Node's settings, with everything filled in.
+// Config returns the Node's settings, including those that came from the environment
+// and the defaults.
 func (n *Node) Config() Config { return n.config.clone() }
 
-// Quota returns the Node's group. Tenants' groups are made below it.
+// Quota returns the Node's quota group. To limit one tenant's connections, make a
+// child of it with [quota.Group.NewChild].
 func (n *Node) Quota() *quota.Group { return n.config.Quota }

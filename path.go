@@ -16,11 +16,11 @@ import (
 // A Path is a way in which a connection carries its bytes.
 type Path uint8
 
-// The paths. In a list of allowed paths, PathTCP and PathUnix both stand for
-// package net, whichever network is dialled.
+// These are the paths. In a list of allowed paths, PathTCP and PathUnix mean the same:
+// package net's own connection, on whichever network is dialled.
 const (
 	PathSHM  Path = iota + 1 // shared memory
-	PathRDMA                 // InfiniBand, RoCE or iWARP
+	PathRDMA                 // RDMA, on InfiniBand, RoCE or iWARP
 	PathTCP
 	PathUnix
 )
@@ -114,9 +114,10 @@ func plainPathOf(addr net.Addr) Path {
 	return PathTCP
 }
 
-// PathOf returns the path that carries c. It sees through TLS and other
-// wrappers: always if they have a NetConn method, and otherwise while the
-// connection is open and they pass one of its addresses on.
+// PathOf returns the path that carries c now. It sees through any wrapper that has a
+// NetConn method, as a TLS connection does. It sees through other wrappers while the
+// connection is open, provided that their LocalAddr or RemoteAddr returns the inner
+// connection's address unchanged.
 func PathOf(c net.Conn) Path {
 	for range 16 {
 		wrapper, ok := c.(interface{ NetConn() net.Conn })

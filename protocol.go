@@ -10,12 +10,12 @@ import (
 	"github.com/verbline/verbline/internal/rdma/valkey"
 )
 
-// A Protocol is a way of carrying a stream on the rdma path. Both ends must use
-// the same one. It is chosen in [Dialer.Protocol] and [ListenConfig.Protocols].
+// A Protocol is a way of carrying a stream over RDMA. Both ends must use the same one.
+// Choose it in [Dialer.Protocol] and [ListenConfig.Protocols].
 //
 // The protocols other than ProtocolVerbline reach programs that do not use this
-// package. They need InfiniBand or RoCE, their buffers have a fixed size, and a
-// [Channel] on them is framed.
+// package. They do not work on iWARP, their buffers have a fixed size, and their
+// connections do not resume after an outage. A [Channel] on them is framed.
 type Protocol uint8
 
 const (
@@ -25,8 +25,8 @@ const (
 	// has no half-close, so [Conn.CloseWrite] fails with errors.ErrUnsupported.
 	// A peer that exits without closing looks like one that closed.
 	ProtocolValkey
-	// ProtocolRsocket is that of rdma-core's rsockets, which an unmodified
-	// program speaks under librspreload.so.
+	// ProtocolRsocket is the protocol of rdma-core's rsockets. An unmodified program
+	// speaks it when librspreload.so is in its LD_PRELOAD.
 	ProtocolRsocket
 )
 

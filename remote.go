@@ -11,15 +11,16 @@ import (
 	"github.com/verbline/verbline/internal/remote"
 )
 
-// A Remote is a peer's Region, or the range of one that a [Lease] covers. Its
-// methods are safe for concurrent use, and check range and rights before anything is sent.
+// A Remote gives access to a peer's Region, or to the range of one that a [Lease]
+// covers. [Channel.Attach] returns it. Its methods are safe for concurrent use, and
+// check the range and the rights before they send anything.
 //
-// An operation that has returned without error has taken effect, before any
-// operation or message that starts later on its Channel. Operations in flight
-// together are not ordered. A Channel has up to 64, and further ones wait.
+// Once an operation has returned without error, it has taken effect, before any
+// operation or message that starts later on its Channel. Operations that are in flight
+// together have no order. A Channel has up to 64 in flight, and further ones wait.
 //
-// A call never touches the caller's bytes after it returns. If its context ends
-// first, a write or an atomic may still take effect, in whole or in part.
+// A call never touches the caller's bytes after it returns. If its context ends first,
+// a write or an atomic may still take effect, in whole or in part.
 type Remote struct {
 	part   remote.Part
 	anchor *anchor
@@ -30,7 +31,7 @@ type Remote struct {
 // It is apart from the Remote, so that a lease's Remote can live on the stack.
 type anchor struct{ channel *Channel }
 
-// A Range is a part of a Remote, and the local bytes that are read or written.
+// A Range is one read or write: len(Bytes) bytes of a Remote, starting at Offset.
 type Range struct {
 	Offset int64
 	Bytes  []byte
@@ -76,9 +77,9 @@ func (r *Remote) check() error {
 
 // Read fills p from the Region, starting at offset.
 //
-// On rdma the device writes straight to p if p lies within a Region of the
-// Channel's own Node, and a cancelled call then waits for what it has started.
-// Any other slice is copied through a pinned buffer.
+// On RDMA, if p lies within a Region of the Channel's own Node, the adapter writes
+// straight to p. A cancelled call then waits until the adapter has finished. Any other
+// slice is copied through a buffer.
 func (r *Remote) Read(ctx context.Context, p []byte, offset int64) error {
 	return r.transfer(ctx, link.Read, []Range{{offset, p}})
 }
@@ -89,9 +90,10 @@ func (r *Remote) Write(ctx context.Context, p []byte, offset int64) error {
 	return r.transfer(ctx, link.Write, []Range{{offset, p}})
 }
 
-// WriteNotify is Write, and then [Channel.Send] of message, without the round trip
-// between them. When the owner receives the message, the write has taken effect,
-// unless the owner itself had revoked the access or shrunk the Region's file.
+// WriteNotify does a Write and then a [Channel.Send] of message. Where it can, it
+// saves the round trip between the two. When the owner receives the message, the write
+// has taken effect, unless the owner itself had revoked the access or shrunk the
+// Region's file.
 //
 // If the write fails for such a reason, or ctx ends, the message may still arrive.
 func (r *Remote) WriteNotify(ctx context.Context, p []byte, offset int64, message []byte) error {
@@ -103,14 +105,14 @@ func (r *Remote) WriteNotify(ctx context.Context, p []byte, offset int64, messag
 	return err
 }
 
-// ReadRanges is Read for every range, with many in flight. If one is out of
-// range, none is read.
+// ReadRanges reads all the ranges, several at a time. If any lies outside the Remote,
+// it reads none.
 func (r *Remote) ReadRanges(ctx context.Context, ranges []Range) error {
 	return r.transfer(ctx, link.Read, ranges)
 }
 
-// WriteRanges is Write for every range, with many in flight. If one is out of
-// range, none is written.
+// WriteRanges writes all the ranges, several at a time. If any lies outside the
+// Remote, it writes none.
 func (r *Remote) WriteRanges(ctx context.Context, ranges []Range) error {
 	return r.transfer(ctx, link.Write, ranges)
 }
@@ -124,11 +126,12 @@ func (r *Remote) transfer(ctx context.Context, verb link.Verb, ranges []Range) e
 	return err
 }
 
-// FetchAdd adds delta to the 64-bit word at offset, a multiple of 8, and returns
-// the word's old value. The word is in the owner's byte order.
+// FetchAdd atomically adds delta to the 64-bit word at offset, and returns the word's
+// old value. The offset must be a multiple of 8, and the word is in the owner's byte
+// order.
 //
-// Atomics are atomic only among users of one path and device. Where an RDMA
-// device has none, the error matches errors.ErrUnsupported.
+// The operation is atomic only with respect to peers that use the same path and
+// device. If an RDMA device has no atomics, the error matches errors.ErrUnsupported.
 func (r *Remote) FetchAdd(ctx context.Context, offset int64, delta uint64) (old uint64, err error) {
 	return r.atomic(ctx, region.Access{Verb: link.FetchAdd, Offset: offset, Operand: delta})
 }

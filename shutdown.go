@@ -68,10 +68,12 @@ func (n *Node) stopConnecting() {
 	}
 }
 
-// Shutdown closes the Node's listeners, refuses new dials, waits until their
-// owners have closed its Channels and its shm and rdma connections and those
-// have delivered their bytes, and then closes it. If ctx ends first, it closes the Node all the same and returns
-// ctx's error, joined with that of Close.
+// Shutdown closes the Node gracefully. It first closes the listeners and refuses new
+// dials. It then waits until the program has closed each of the Node's Channels and
+// Conns, and their bytes have been delivered. Finally it calls Close.
+//
+// If ctx ends first, Shutdown calls Close at once, and returns ctx's error joined with
+// any error from Close.
 func (n *Node) Shutdown(ctx context.Context) error {
 	n.stopConnecting()
 	stop := context.AfterFunc(ctx, func() { _ = n.Close() })
@@ -95,11 +97,12 @@ func (n *Node) awaitIdle() {
 	}
 }
 
-// Close closes the Node's listeners, its shm and rdma connections, its
-// Channels, Regions and Feeds, and waits for its goroutines. Connections of
-// package net stay open: the Node keeps no record of them. Delivery that has gone on
-// in the background is abandoned. The error is that of any connection whose data
-// may not have arrived.
+// Close closes the Node's listeners, Conns, Channels and Feeds, revokes its Regions,
+// and waits for its goroutines to end. Connections that package net made stay open,
+// because the Node keeps no record of them.
+//
+// Close abandons any delivery that [Conn.Close] has left to the background. It returns
+// an error if some connection's data may not have arrived.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
 		n.stopConnecting()

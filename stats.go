@@ -9,12 +9,13 @@ import (
 	"github.com/verbline/verbline/quota"
 )
 
-// Stats is a snapshot of a Node. Counts run from its opening.
+// Stats is a snapshot of a Node. Its counts start when the Node is opened.
 type Stats struct {
 	Paths       []PathStats     `json:"paths"` // one for each path, in the order of the constants
 	FailedDials uint64          `json:"failed_dials"`
 	Fallbacks   []FallbackStats `json:"fallbacks"`
-	// SharedBytes is the memory in the rings of this Node's shm connections.
+	// SharedBytes is the memory in the buffers of the Node's shared-memory
+	// connections.
 	SharedBytes   int64                `json:"shared_bytes"`
 	Devices       []DeviceStats        `json:"devices"` // the open RDMA devices
 	Quota         []QuotaStats         `json:"quota"`   // the Node's group and all below it
@@ -31,21 +32,24 @@ type PathStats struct {
 	Open         int    `json:"open"`
 	BytesRead    uint64 `json:"bytes_read"`
 	BytesWritten uint64 `json:"bytes_written"`
-	// The sums of the open connections' queues, and how many have a writer that
-	// waits for room. See [ConnStats].
+	// SendQueue and RecvQueue are sums over the open connections; see [ConnStats].
+	// BlockedWriters counts the connections on which a writer is waiting for room.
 	SendQueue      int `json:"send_queue"`
 	RecvQueue      int `json:"recv_queue"`
 	BlockedWriters int `json:"blocked_writers"`
 }
 
-// FallbackStats counts the dials that passed over a path for one reason.
+// FallbackStats counts the dials that could not use one path for one reason.
 type FallbackStats struct {
 	Path   Path   `json:"path"`
 	Reason Reason `json:"reason"`
 	Count  uint64 `json:"count"`
 }
 
-// DeviceStats describes a Node's use of one RDMA device.
+// DeviceStats describes a Node's use of one RDMA device. Each connection has a queue
+// pair (QP) on the device, to which it posts work requests. The device reports their
+// completions in completion queues (CQs), which connections share and goroutines
+// called pollers read. Pinned memory is locked in RAM for the device's use.
 type DeviceStats struct {
 	Name        string `json:"name"`
 	CQs         int    `json:"cqs"`
@@ -57,15 +61,15 @@ type DeviceStats struct {
 
 	WorkRequests uint64 `json:"work_requests"`
 	Completions  uint64 `json:"completions"`
-	DriverCalls  uint64 `json:"driver_calls"` // posts, polls and arms; on an adapter, each is a cgo call
-	PostCalls    uint64 `json:"post_calls"`   // the posts among those
+	DriverCalls  uint64 `json:"driver_calls"` // calls that move data or wait for it; on an adapter, each is a cgo call
+	PostCalls    uint64 `json:"post_calls"`   // the driver calls that posted work requests
 
-	// Counters are the device's own retransmission and error counters, for all
-	// its users. Their names depend on the vendor.
+	// Counters are the device's own counts of retransmissions and errors. They cover
+	// every process that uses the device, and their names depend on the vendor.
 	Counters map[string]uint64 `json:"counters"`
 }
 
-// QuotaStats is the accounts of one quota group.
+// QuotaStats gives the use and the limits of one quota group.
 type QuotaStats struct {
 	Group string        `json:"group"` // its path in the tree
 	Usage []quota.Usage `json:"usage"`

@@ -25,17 +25,19 @@ type Config struct {
 	// before its Node.
 	Node *verbline.Node
 
-	// Rank, Size and Master place this process in a group, if Size is not 0.
-	// The launcher's variables are then ignored. Master is the host and port
-	// on which rank 0 listens while the ranks join.
+	// Rank, Size and Master say which group to join and as which rank. If Size is not
+	// 0, Join uses them and ignores the launcher. Master is the host and port on which
+	// rank 0 listens while the ranks join.
 	Rank, Size int
 	Master     string
 
-	// Addr is the one address on which this rank listens, and so picks the
-	// network for messages to it. By default a rank listens on the address by
-	// which it joins: Master's at rank 0, and elsewhere the one from which it
-	// reaches Master. If that is not on an RDMA port, the rank also listens over
-	// RDMA on the addresses that are, and other ranks try those first.
+	// Addr, if set, is the only address on which this rank listens, and so picks the
+	// network for messages to it.
+	//
+	// By default, rank 0 listens on Master's address, and each other rank on the local
+	// address from which it reaches Master. If that address is not on an RDMA port,
+	// the rank also listens over RDMA on the addresses that are, and other ranks try
+	// those first.
 	Addr netip.Addr
 	// Network picks Addr, if that is not set, in a way that can be the same on
 	// every host. It is the name of an interface, such as "ib0", or a prefix,

@@ -22,9 +22,9 @@ func (e *RankError) Unwrap() error { return e.Err }
 
 // A MissingError is the failure of a Join that gave up waiting.
 type MissingError struct {
-	// Ranks lists those known not to have come, in order. A rank that cannot
-	// reach rank 0 knows of no other, and under PMI a rank knows only of its
-	// own host.
+	// Ranks lists, in order, the ranks that are known not to have come. The list can
+	// be incomplete: a rank that cannot reach rank 0 lists only rank 0, and under PMI
+	// a rank lists only those on its own host.
 	Ranks []int
 	// Err matches the context's error, or context.DeadlineExceeded if another
 	// rank gave up first.

@@ -1,13 +1,14 @@
-// Package group makes N processes a group of ranks that send each other
-// messages.
+// Package group connects the processes of a parallel job, so that they can send each
+// other messages and wait at barriers. Each of the N processes has a number from 0 to
+// N-1, its rank, and is also called a rank.
 //
-// A launcher starts the processes, and each calls [Join]. Ranks on one host
-// share one segment of memory, whose size is fixed when they join. The others
-// connect on first use, over RDMA or TCP. Messages arrive whole, and in order
-// between any two ranks.
+// A launcher, such as mpiexec, srun or torchrun, starts the processes, and each calls
+// [Join]. The ranks on one host share one segment of memory, whose size is fixed when
+// they join. Ranks on different hosts connect at their first message, over RDMA or
+// TCP. Messages arrive whole, and in order between any two ranks.
 //
-// A group is one trust domain: a rank can read what the others on its host
-// send. But a rank that dies or stops delays only the calls that need it.
+// The ranks must trust each other, because a rank can read what the others on its host
+// send. A rank that dies or stops delays only the calls that need that rank.
 package group
 
 import (
@@ -28,9 +29,9 @@ import (
 // MaxMessageSize is the size of the largest message: 1 GiB.
 const MaxMessageSize = mesh.MaxMessage
 
-// A Group is one rank's membership. Its methods are safe for concurrent use. A
-// call that its context ends returns the context's error, and one that Close
-// ends returns [net.ErrClosed].
+// A Group is one rank's membership of a group. Its methods are safe for concurrent
+// use. A call returns the context's error if its context ends, and [net.ErrClosed] if
+// Close interrupts it.
 type Group struct {
 	rank, size int
 
@@ -66,8 +67,8 @@ func (g *Group) SharedBytes() int64 {
 	return g.mesh.Size()
 }
 
-// Path returns the path of this rank's messages to another. For a rank outside
-// the segment, there is none until the first Send has connected.
+// Path returns the path that this rank's messages to another rank take. If the two do
+// not share a segment, ok is false until the first Send has connected.
 func (g *Group) Path(rank int) (path verbline.Path, ok bool) {
 	switch {
 	case rank < 0 || rank >= g.size:
@@ -134,12 +135,13 @@ func (g *Group) Barrier(ctx context.Context) error {
 // finalizeTimeout bounds the wait for a launcher that has stopped answering.
 const finalizeTimeout = 10 * time.Second
 
-// Close leaves the group, ends the calls in progress and drops unread messages.
-// To the other ranks and to the launcher, a process that exits without it has
-// died. Later calls return [net.ErrClosed].
+// Close leaves the group, interrupts calls in progress and drops unread messages. Call
+// it before the process exits, or the other ranks and the launcher take the process to
+// have died. Later calls return [net.ErrClosed].
 //
-// Messages sent through the segment stay there to be received. Close waits for
-// the rest to be delivered, but only for the Node's Linger.
+// Messages that were sent to ranks on this host stay in shared memory, and can still
+// be received. Close waits for other messages to be delivered, within the bounds of
+// [verbline.Config.Linger].
 func (g *Group) Close() error {
 	err := net.ErrClosed
 	g.closeOnce.Do(func() {

@@ -28,17 +28,17 @@ type delivery struct {
 	back chan<- []byte
 }
 
-// Recv waits for a message from any rank, and returns it with the sender's
-// rank. Senders are served in rotation. A call that its context ends loses nothing.
+// Recv waits for a message from any rank, and returns it with the sender's rank. It
+// takes from the senders in turn. If ctx ends first, no message is lost.
 //
-// The message is in buf if that has the capacity, and in a new slice otherwise:
-// pass the last result again to receive without allocating. Until it returns,
-// a call may write to all of buf's capacity.
+// The message is in buf if that has the capacity, and in a new slice otherwise. To
+// receive without allocating, pass the last result again. A call may overwrite all of
+// buf's capacity.
 //
-// A rank that dies is reported once, after its last whole message, as a
-// [*RankError]; later calls go on with the other ranks. A rank that calls Close
-// is not reported. Once all other ranks have gone and their messages are read,
-// the error is [io.EOF]. In a group of one it never is.
+// If a rank dies, Recv returns its complete messages and then one *[RankError]. Later
+// calls go on with the other ranks. A rank that calls Close causes no error. Once all
+// the other ranks have gone and their messages are read, Recv returns io.EOF. In a
+// group of one, it never does.
 func (g *Group) Recv(ctx context.Context, buf []byte) (msg []byte, from int, err error) {
 	in := &g.inbox
 	if !in.lock.TryLock() && !in.lock.LockUnless(ctx.Done()) {

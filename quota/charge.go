@@ -45,9 +45,10 @@ type Charge struct {
 	released bool // guarded by tree.mu
 }
 
-// Charge adds n of a resource to g and all its ancestors, or to none of them.
-// If that would pass a limit, the error is a [*LimitError] that names the
-// nearest such group. The device must have enabled the resource.
+// Charge counts n units of a resource against g and all its ancestors. If that would
+// pass a limit, it counts nothing, and returns a *[LimitError] that names the nearest
+// group whose limit is in the way. The resource must have been enabled on the device
+// with [Group.Register].
 func (g *Group) Charge(device string, r Resource, n int64) (*Charge, error) {
 	if n < 0 {
 		return nil, fmt.Errorf("quota: cannot charge a negative amount (%d) of %v", n, r)
@@ -104,8 +105,8 @@ func (g *Group) add(device string, r Resource, n int64) {
 	}
 }
 
-// Release credits the groups that paid. Later calls do nothing, and neither
-// does a call on a nil Charge.
+// Release gives the amount back to the groups that were charged. Later calls do
+// nothing, and neither does a call on a nil Charge.
 func (c *Charge) Release() {
 	if c == nil || c.payer == nil {
 		return

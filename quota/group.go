@@ -1,14 +1,16 @@
-// Package quota counts and limits what tenants take from devices: queue
-// pairs, pinned and shared memory, connections.
+// Package quota counts and limits the resources that connections take from a device,
+// such as an RDMA adapter's queues, or shared memory. It keeps one tenant of a
+// process, such as a customer or a workload, from using up what the others need.
 //
-// Groups form a tree that behaves like Linux's rdma cgroup, but inside one
-// process and with more resource types. A charge goes to a group and all its
-// ancestors, or to none. Lowering a limit revokes nothing.
+// A [Group] holds limits, and counts what is used under them. Groups form a tree that
+// behaves like Linux's rdma cgroups, but inside one process and with more kinds of
+// resource. A charge counts against a group and all its ancestors, and is refused if
+// it would pass a limit in any of them. Lowering a limit takes nothing away.
 //
 // A program usually makes a child of its Node's group for each tenant, calls
-// [Group.SetLimits] on it, and hands it to a verbline.Dialer or
-// verbline.ListenConfig. The library then does the charging, when it sets up
-// or grows a connection and never for a message.
+// [Group.SetLimits] on it, and puts it in a verbline.Dialer or verbline.ListenConfig.
+// Package verbline then charges the group when it sets up a connection or grows a
+// buffer, and never for a single message.
 package quota
 
 import (
@@ -37,8 +39,9 @@ type tree struct {
 	devices map[string]resourceSet // the types that each device has enabled
 }
 
-// A Group is one node in a tree of limits. Make one with [NewRoot] or
-// [Group.NewChild]. Its methods are safe for concurrent use.
+// A Group is a set of limits, with a count of what is used under them. Groups form a
+// tree. Make one with [NewRoot] or [Group.NewChild]. Its methods are safe for
+// concurrent use.
 type Group struct {
 	tree   *tree
 	parent *Group
@@ -99,10 +102,10 @@ func (g *Group) Children() []*Group {
 	return children
 }
 
-// Remove takes g out of its tree, lifts its limits and frees its name. It
-// revokes nothing: g lingers, and counts toward its ancestors, until its
-// charges are released, but it takes no new ones. The root and a group with
-// live children cannot be removed. Removing g again does nothing.
+// Remove takes g out of its tree, lifts its limits and frees its name. The group takes
+// no new charges. Those that it holds stay valid, and count against its ancestors
+// until they are released. You cannot remove the root, or a group that still has
+// children which are not removed. Removing g again does nothing.
 func (g *Group) Remove() error {
 	g.tree.mu.Lock()
 	defer g.tree.mu.Unlock()
@@ -127,9 +130,10 @@ func (g *Group) Remove() error {
 
 func (g *Group) removedError() error { return fmt.Errorf("quota: %s: %w", g.path, ErrRemoved) }
 
-// Register enables types on a device, for g's whole tree. It adds to the types
-// already enabled, so a device that returns may be registered again. Limits
-// set before the device was known take effect now.
+// Register says which resources a device has, so that any group in g's tree can be
+// charged for them. Package verbline calls it for the devices that it opens. A second
+// call for the same device adds to the resources. Limits that were set before the
+// device was registered take effect now.
 func (g *Group) Register(device string, types ...Resource) error {
 	if err := checkDevice(device); err != nil {
 		return fmt.Errorf("quota: %w", err)
@@ -150,14 +154,14 @@ func (g *Group) Register(device string, types ...Resource) error {
 	return nil
 }
 
-// SetLimits applies text in the format of [ParseLimits] to g: all of it or,
-// on an error, none. Limits that the text does not mention keep their values.
-// A limit below current use is accepted and revokes nothing.
+// SetLimits sets the limits that text gives, in the format of [ParseLimits]. On an
+// error it sets none of them. Limits that the text does not mention keep their values.
+// A limit may be below the current use, and then only refuses new charges.
 //
-// A limit on a type that the device has not enabled is an error. For a device
-// that is not registered yet, that cannot be known: the limit is kept, and if
-// it turns out to be of such a type, g's charges to that device fail with the
-// same error until the limit is set to max.
+// A limit on a resource that the device does not have is an error. If the device is
+// not registered yet, SetLimits cannot check that, and keeps the limit. Should the
+// device turn out to lack the resource, all of g's charges to that device fail until
+// the limit is set to max.
 func (g *Group) SetLimits(text string) error {
 	limits, err := ParseLimits(text)
 	if err != nil {
@@ -194,9 +198,9 @@ type Usage struct {
 	Refusals int64    `json:"refusals"` // charges refused for want of this resource, whoever's limit it was
 }
 
-// Usage returns a consistent snapshot of g's accounts, in order of device and
-// resource: one for each enabled type of each device, and one for each limit
-// that waits for its device.
+// Usage returns a consistent snapshot of g's use and limits, in order of device and
+// resource. It has an entry for each resource of each registered device, and one for
+// each limit on a device that is not registered yet.
 func (g *Group) Usage() []Usage {
 	g.tree.mu.Lock()
 	defer g.tree.mu.Unlock()

@@ -8,8 +8,8 @@ import (
 	"github.com/verbline/verbline/internal/units"
 )
 
-// A Resource is a type of thing that can be counted and limited. The list is
-// fixed: a device enables some of these, and cannot add one.
+// A Resource is a kind of thing that can be counted and limited. The list is fixed,
+// and each device has some of them.
 type Resource uint8
 
 // The resource types. Each PD, CQ, QP and MR also counts as an HCAObject.
@@ -27,7 +27,7 @@ const (
 	numResources
 )
 
-// Max is the limit that refuses nothing. Text spells it "max".
+// Max is the value of a limit that refuses nothing. The text format spells it "max".
 const Max int64 = math.MaxInt64
 
 var resourceNames = [numResources]string{
