@@ -113,7 +113,8 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 // not, it frames messages on the connection and emulates remote access.
 func (c *Channel) Direct() bool { return c.inner.Direct() }
 
-// Path returns the path of the Channel's connection, as [PathOf] gives it.
+// Path returns the path that the connection had when the Channel was made, as
+// [PathOf] gives it. The result stays the same if the connection later moves to TCP.
 func (c *Channel) Path() Path { return c.path }
 
 // LocalAddr returns the local address of the Channel's connection.

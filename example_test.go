@@ -49,7 +49,7 @@ func ExampleDialer() {
 	// Output: could not connect over shm
 }
 
-// A Feed says why a dial passed over a path.
+// A Feed says why a dial could not use a path.
 func ExampleNode_Events() {
 	node, err := verbline.Open(verbline.Config{Paths: []verbline.Path{verbline.PathSHM, verbline.PathTCP}})
 	if err != nil {

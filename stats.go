@@ -24,7 +24,8 @@ type Stats struct {
 }
 
 // PathStats counts the connections on one path. Only Dials and Accepts are counted
-// for tcp and unix, whose connections are package net's own.
+// for tcp and unix, whose connections are package net's own. A [Conn] is counted
+// under the path on which it began, even after it has moved to another.
 type PathStats struct {
 	Path         Path   `json:"path"`
 	Dials        uint64 `json:"dials"`
