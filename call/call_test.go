@@ -63,6 +63,7 @@ func (r *rig) channels() (near, far *verbline.Channel) {
 	})
 	near, err := r.node.NewChannel(r.Context(), a, verbline.ChannelConfig{})
 	r.check(errors.Join(err, <-made))
+	r.Cleanup(func() { _, _ = near.Close(), far.Close() }) // or the collector would, outside the bubble
 	return near, far
 }
 
