@@ -111,7 +111,11 @@ func (c *client) trySet(ctx context.Context, key string, value []byte) error {
 	if err != nil {
 		return err
 	}
-	if err := room.Write(ctx, value, 0); err != nil {
+	// A write is left in doubt if the connection moves to another link meanwhile.
+	for err = verbline.ErrOutcomeUnknown; errors.Is(err, verbline.ErrOutcomeUnknown); {
+		err = room.Write(ctx, value, 0)
+	}
+	if err != nil {
 		return err
 	}
 	_, err = c.call(ctx, opCommit, binary.LittleEndian.Uint64(reply), "")

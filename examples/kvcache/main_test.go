@@ -103,20 +103,8 @@ func TestClientsThatStopAndDieSeeOnlyWholeValues(t *testing.T) {
 			t.Parallel()
 			ctx, cancel := context.WithTimeout(t.Context(), exampletest.Patience)
 			defer cancel()
-			host := exampletest.NewHost(path)
-			node := host.Node(t)
-			listener, err := (&verbline.ListenConfig{Node: node}).Listen(ctx, "tcp", host.AnyPort())
-			check(t, err)
-			var server sync.WaitGroup
-			defer server.Wait()
-			defer cancel()
-			server.Go(func() {
-				if err := serve(ctx, node, listener, 3*largest); err != nil {
-					t.Error(err)
-				}
-			})
-
-			start := func() *child.Process { return child.Start(t, role.Command(t, listener.Addr().String())) }
+			node, address := startServer(ctx, t, path, 3*largest)
+			start := func() *child.Process { return child.Start(t, role.Command(t, address)) }
 			clients := []*child.Process{start(), start(), start()}
 			for round := range 12 {
 				i := rand.N(len(clients))
@@ -140,11 +128,49 @@ func TestClientsThatStopAndDieSeeOnlyWholeValues(t *testing.T) {
 			}
 
 			// No room stays with the dead: one value can have all of it.
-			c, err := connect(ctx, exampletest.NewHost(path).Node(t), listener.Addr().String())
+			c, err := connect(ctx, node, address)
 			check(t, err)
 			check(t, errors.Join(c.set(ctx, "all", make([]byte, 3*largest)), c.calls.Close()))
 		})
 	}
+}
+
+// If a reservation could be evicted as a value can, two writers might take the
+// room from each other for ever.
+func TestAReservationKeepsItsRoomWhileItIsFilled(t *testing.T) {
+	const size = 4096
+	ctx, cancel := context.WithTimeout(t.Context(), exampletest.Patience)
+	defer cancel()
+	node, address := startServer(ctx, t, verbline.PathSHM, size)
+	c, err := connect(ctx, node, address)
+	check(t, err)
+	defer c.calls.Close()
+
+	first, err := c.call(ctx, opReserve, size, "first")
+	check(t, err)
+	brief, stop := context.WithTimeout(ctx, 2*grace)
+	defer stop()
+	if err := c.set(brief, "second", make([]byte, size)); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("while the arena is reserved, a set gives %v", err)
+	}
+	_, err = c.call(ctx, opCommit, binary.LittleEndian.Uint64(first), "")
+	check(t, errors.Join(err, c.set(ctx, "second", make([]byte, size))))
+}
+
+// startServer serves a cache until ctx ends, and returns a Node for its clients.
+func startServer(ctx context.Context, t *testing.T, path verbline.Path, arenaSize int) (_ *verbline.Node, address string) {
+	host := exampletest.NewHost(path)
+	node := host.Node(t)
+	listener, err := (&verbline.ListenConfig{Node: node}).Listen(ctx, "tcp", host.AnyPort())
+	check(t, err)
+	var server sync.WaitGroup
+	t.Cleanup(server.Wait)
+	server.Go(func() {
+		if err := serve(ctx, node, listener, arenaSize); err != nil {
+			t.Error(err)
+		}
+	})
+	return exampletest.NewHost(path).Node(t), listener.Addr().String()
 }
 
 // advance waits until a client has made progress since the call.

@@ -10,9 +10,14 @@ import (
 	"github.com/verbline/verbline"
 )
 
-// grace is how long the store waits for an evicted entry's readers before it does
-// something else. A client that is running answers much sooner.
-const grace = 20 * time.Millisecond
+const (
+	// grace is how long the store waits for an evicted entry's readers before it
+	// does something else. A client that is running answers much sooner.
+	grace = 20 * time.Millisecond
+	// fillTime is how long a reservation is safe from eviction. Without that, two
+	// clients with large values could evict each other's reservations for ever.
+	fillTime = 10 * time.Second
+)
 
 // A store keeps values in one Region of a fixed size. It has one rule: an extent
 // goes back to the free list only when every lease on it has ended.
@@ -35,6 +40,7 @@ type entry struct {
 	id     uint64
 	leases map[*verbline.Channel]verbline.Lease
 	place  *list.Element // in order
+	safe   time.Time     // until when a reservation is not evicted
 }
 
 func newStore(arena *verbline.Region) *store {
@@ -71,9 +77,7 @@ func (s *store) reserve(ctx context.Context, client *verbline.Channel, key strin
 	defer s.mu.Unlock()
 	room, found := s.free.take(size)
 	for ; !found; room, found = s.free.take(size) {
-		if oldest := s.order.Front(); oldest != nil {
-			s.evict(oldest.Value.(*entry))
-		}
+		s.evictOldest()
 		if s.await(ctx, s.freed); ctx.Err() != nil {
 			return 0, verbline.Lease{}, fmt.Errorf("waiting for room: %w", ctx.Err())
 		}
@@ -85,7 +89,7 @@ func (s *store) reserve(ctx context.Context, client *verbline.Channel, key strin
 	}
 	s.lastID++
 	e := &entry{extent: room, key: key, id: s.lastID, leases: map[*verbline.Channel]verbline.Lease{client: lease}}
-	s.reserved[e.id], e.place = e, s.order.PushBack(e)
+	s.reserved[e.id], e.place, e.safe = e, s.order.PushBack(e), time.Now().Add(fillTime)
 	return e.id, lease, nil
 }
 
@@ -117,6 +121,16 @@ func (s *store) commit(ctx context.Context, client *verbline.Channel, id uint64)
 		s.await(ctx, s.evict(old)) // so that running clients stop seeing the old value
 	}
 	return nil
+}
+
+// evictOldest passes over the reservations that are still being filled.
+func (s *store) evictOldest() {
+	for place := s.order.Front(); place != nil; place = place.Next() {
+		if e := place.Value.(*entry); s.reserved[e.id] == nil || time.Now().After(e.safe) {
+			s.evict(e)
+			return
+		}
+	}
 }
 
 // evict removes an entry, and returns a channel that is closed when its room is
