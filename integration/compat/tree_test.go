@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -40,6 +41,9 @@ func TestReleases(t *testing.T) {
 			release := build(t, "release", checkOut(t, root, commit))
 			t.Run("surface", func(t *testing.T) { t.Parallel(); testSurface(t, release, current) })
 			t.Run("wire", func(t *testing.T) { t.Parallel(); testWire(t, release, current) })
+			if releases == 1 {
+				t.Run("store", func(t *testing.T) { t.Parallel(); testStoreFallsBack(t, release, current) })
+			}
 		})
 	}
 	if releases == 0 {
@@ -80,6 +84,9 @@ func build(t *testing.T, name, dir string) tree {
 	// Files that are named on the command line take their imports from the current module.
 	sources, err := filepath.Glob(filepath.Join(here, "peer", "*.go"))
 	check(t, err)
+	if name != "tree" {
+		sources = slices.DeleteFunc(sources, func(file string) bool { return strings.HasSuffix(file, "_tree.go") })
+	}
 	for binary, what := range map[string][]string{tr.command: {"./cmd/verbline"}, tr.peer: sources} {
 		tr.run(t, "go", append([]string{"build", "-buildvcs=false", "-ldflags=-w", "-o", binary}, what...)...)
 	}

@@ -47,6 +47,17 @@ func testWire(t *testing.T, release, current tree) {
 	}
 }
 
+// testStoreFallsBack uses loans, leases and calls with the first release, which has none.
+func testStoreFallsBack(t *testing.T, release, current tree) {
+	for _, path := range []string{"shm", "rdma", "tcp"} {
+		t.Run(path, func(t *testing.T) {
+			t.Parallel()
+			host := bench.RandomLoopback()
+			converse(t, release, current, "store", path, host, "tcp", host.String()+":0")
+		})
+	}
+}
+
 // on returns a command that may use only the given paths. For rdma, it runs the
 // software device on host.
 func on(t *testing.T, paths string, host netip.Addr, program string, args ...string) *exec.Cmd {

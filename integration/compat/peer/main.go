@@ -1,6 +1,7 @@
 // Command peer is the process that the compatibility tests run. They build it
 // against each release and against this tree, so it may use only the public API
-// of the oldest release.
+// of the oldest release. Files whose names end in _tree.go are the exception, since
+// only this tree is built with them.
 //
 //	peer listen|dial SCRIPT NETWORK ADDRESS   run a script with another peer
 //	peer rank PATH...                         be a rank, and expect these paths to the ranks
@@ -87,7 +88,7 @@ func runScript(listens bool, script, network, address string) {
 		expect(verbline.PathOf(conn) == e.path, "the connection took %v, not %v", verbline.PathOf(conn), e.path)
 		part(e, conn)
 	}
-	steps := map[string][]step{"streams": streamSteps, "channels": channelSteps, "remote": remoteSteps}[script]
+	steps := map[string][]step{"streams": streamSteps, "channels": channelSteps, "remote": remoteSteps, "store": storeSteps}[script]
 	expect(len(steps) > 0, "there is no script %q", script)
 	for _, s := range steps {
 		for _, first := range []bool{listens, !listens} {
