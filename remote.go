@@ -127,8 +127,8 @@ func (r *Remote) transfer(ctx context.Context, verb link.Verb, ranges []Range) e
 }
 
 // FetchAdd atomically adds delta to the 64-bit word at offset, and returns the word's
-// old value. The offset must be a multiple of 8, and the word is in the owner's byte
-// order.
+// old value. The word is in the owner's byte order. Its offset in the Region must be a
+// multiple of 8, so start a lease at such an offset if it is to hold words.
 //
 // The operation is atomic only with respect to peers that use the same path and
 // device. If an RDMA device has no atomics, the error matches errors.ErrUnsupported.

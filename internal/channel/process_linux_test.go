@@ -1,11 +1,14 @@
 package channel_test
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -138,6 +141,8 @@ func TestNothingIsLeftBehind(t *testing.T) {
 			if mapped := regionMappings(t)-before > 2; mapped != (p.via == verbline.PathSHM) {
 				t.Errorf("that the holder maps the region is %v", mapped)
 			}
+			pair.lease(t, region, 0, 8, verbline.ReadOnly)
+			check(t, loanOf(t, pair.b, []byte("never taken")).Send(ctx, 5))
 			check(t, errors.Join(pair.a.Close(), pair.b.Close(), region.Close()))
 			runtime.KeepAlive(remote)
 		}
@@ -150,6 +155,17 @@ func TestNothingIsLeftBehind(t *testing.T) {
 			return descriptors(t) <= files && runtime.NumGoroutine() <= goroutines && regionMappings(t) == 0
 		})
 	})
+}
+
+func TestLeasesStayOutOfCoreDumps(t *testing.T) {
+	pair := overSHM.pair(t)
+	pair.lease(t, newRegion(t, pair.nodeA, 8, verbline.ReadOnly), 0, 8, verbline.ReadOnly)
+	smaps, err := os.ReadFile("/proc/self/smaps")
+	check(t, err)
+	mappings := regexp.MustCompile(`(?s)memfd:verbline-leases.*?VmFlags:([a-z ]*)`).FindAllSubmatch(smaps, -1)
+	if len(mappings) < 2 || slices.ContainsFunc(mappings, func(m [][]byte) bool { return !bytes.Contains(m[1], []byte(" dd")) }) {
+		t.Errorf("the %d mappings of leases are not all marked", len(mappings))
+	}
 }
 
 func TestForgottenRemoteIsUnmapped(t *testing.T) {

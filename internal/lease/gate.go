@@ -21,7 +21,7 @@ type Gate struct {
 // of a lease through End, and answers through confirm, which must not block.
 // closing reports whether this end has begun to close the connection.
 func NewGate(confirm func(ID), closing func() bool) (*Gate, error) {
-	words, err := pool.Private(wordsSize)
+	words, err := mapWords(func() (*pool.Segment, error) { return pool.Private(wordsSize) })
 	if err != nil {
 		return nil, err
 	}

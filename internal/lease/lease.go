@@ -20,6 +20,7 @@ import (
 
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/sys"
 )
 
 // Max is the most leases that one end of a channel has at a time.
@@ -48,6 +49,18 @@ func (id ID) generation() uint64 { return uint64(id) & generationMask }
 func (id ID) Valid() bool { return id.slot() < Max && id.generation() != 0 && id < 1<<63 }
 
 func (id ID) word(words []byte) *atomic.Uint64 { return pool.Word64(words, id.slot()*wordSize) }
+
+// mapWords maps the words of all slots, if the process can spare the address space.
+// Few of them ever get pages, but a core dump would give pages to all.
+func mapWords(create func() (*pool.Segment, error)) (words *pool.Segment, _ error) {
+	err := sys.Spend(sys.Cost{AddressSpace: wordsSize, Mappings: 1}, func() (err error) {
+		if words, err = create(); err == nil {
+			pool.OmitFromDumps(words.Bytes())
+		}
+		return err
+	})
+	return words, err
+}
 
 // Terms are what a lease's handle tells its holder.
 type Terms struct {

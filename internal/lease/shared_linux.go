@@ -30,7 +30,11 @@ type sharedFence struct {
 // NewShared returns a Table for a holder on this host, and the files that the
 // holder passes to OpenGate. The caller closes those.
 func NewShared(payer *quota.Group) (*Table, []*os.File, error) {
-	words, file, err := pool.Create("verbline-leases", wordsSize, 0)
+	var file *os.File
+	words, err := mapWords(func() (words *pool.Segment, err error) {
+		words, file, err = pool.Create("verbline-leases", wordsSize, 0)
+		return words, err
+	})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -59,7 +63,7 @@ func (f *sharedFence) open(id ID) error {
 	if used := len(f.charges) * growth; id.slot()*wordSize >= used {
 		charge, err := f.payer.Charge("shm", quota.SharedBytes, growth)
 		if err == nil {
-			err = pool.Populate(f.words.Bytes()[used:][:growth])
+			err = sys.Spend(sys.Cost{Memory: growth}, func() error { return pool.Populate(f.words.Bytes()[used:][:growth]) })
 		}
 		if err != nil {
 			charge.Release()
@@ -85,7 +89,7 @@ func (f *sharedFence) free() {
 // OpenGate returns the Gate of the Table whose files these are. It takes them over.
 func OpenGate(words, socket *os.File) (*Gate, error) {
 	defer words.Close()
-	segment, err := pool.Attach(words, wordsSize)
+	segment, err := mapWords(func() (*pool.Segment, error) { return pool.Attach(words, wordsSize) })
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}

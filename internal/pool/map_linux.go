@@ -76,6 +76,9 @@ func mapSegment(fd, size int) (*Segment, error) {
 
 func unmap(mem []byte) error { return os.NewSyscallError("munmap", unix.Munmap(mem)) }
 
+// OmitFromDumps leaves a mapping out of core dumps.
+func OmitFromDumps(mem []byte) { _ = unix.Madvise(mem, unix.MADV_DONTDUMP) }
+
 // Populate gives pages to a page-aligned part of a segment that nobody is
 // using, so that a lack of memory is an error now and not a fault later.
 func Populate(b []byte) error {

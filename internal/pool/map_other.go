@@ -30,6 +30,9 @@ func Private(size int) (*Segment, error) {
 
 func unmap([]byte) error { return nil }
 
+// OmitFromDumps does nothing: the heap cannot be left out.
+func OmitFromDumps([]byte) {}
+
 // Populate does nothing: the heap has its pages.
 func Populate([]byte) error { return nil }
 

@@ -48,7 +48,7 @@ func (s *Segment) View(offset, size int) ([]byte, error) {
 		return nil, err
 	}
 	_ = unix.Munlock(view)
-	_ = unix.Madvise(view, unix.MADV_DONTDUMP)
+	OmitFromDumps(view)
 	for stride := maxStride; ; {
 		skip, keep := min(offset, stride), page
 		if skip == offset {
