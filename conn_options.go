@@ -22,7 +22,8 @@ func (c *Conn) CloseRead() error { return c.stream.CloseRead() }
 
 // SetReadBuffer sets how many incoming bytes the connection holds while nobody reads
 // them. The size is rounded to one that the path supports. By default the buffer grows
-// on demand, to at least 4 MiB.
+// on demand, to at least 4 MiB. The Valkey and rsocket protocols are the exception:
+// they always hold 256 KiB, and the call has no effect on them.
 func (c *Conn) SetReadBuffer(bytes int) error { return c.stream.SetBuffer(link.Recv, bytes) }
 
 // SetWriteBuffer is SetReadBuffer for outgoing bytes.

@@ -220,6 +220,41 @@ func TestCallbacksObeyDeadlinesAndClose(t *testing.T) {
 	})
 }
 
+// A goroutine sends on what a callback has written, and the end must not overtake it.
+func TestEndFollowsWhatACallbackWrote(t *testing.T) {
+	s := newSite(t, shm)
+	for i := range 300 {
+		a, b := s.pair(t, shm)
+		check(t, rawOf(t, a).Write(func(fd uintptr) bool {
+			_, err := unix.Write(int(fd), []byte("last"))
+			return err == nil
+		}))
+		for start := time.Now(); time.Since(start) < time.Duration(i%100)*time.Microsecond; { //nolint:revive // a sleep is too coarse
+		}
+		if i%2 == 0 {
+			check(t, conntest.CloseWrite(a))
+		}
+		check(t, a.Close())
+		wantRest(t, b, []byte("last"))
+		check(t, b.Close())
+	}
+}
+
+func TestCloseEndsNestedCallbacks(t *testing.T) {
+	a, _ := newSite(t, shm).pair(t, shm)
+	raw, closed := rawOf(t, a), make(chan error, 1)
+	check(t, raw.Write(func(uintptr) bool {
+		go func() { closed <- a.Close() }()
+		eventually(t, "Close has begun", func() bool { return a.SetDeadline(time.Time{}) != nil })
+		time.Sleep(5 * time.Millisecond) // lets Close wait for this callback
+		if err := raw.Control(func(uintptr) {}); !errors.Is(err, net.ErrClosed) {
+			t.Errorf("Control gives %v", err)
+		}
+		return true
+	}))
+	check(t, <-closed)
+}
+
 func openDescriptors(t *testing.T) int {
 	entries, err := os.ReadDir("/proc/self/fd")
 	check(t, err)

@@ -149,6 +149,9 @@ type Info struct {
 	Socket func(use func(fd uintptr)) error
 	// Stats is set if the link knows its queues. Any goroutine may call it until Free.
 	Stats func() Stats
+	// Probe is set if the link can report its Delivery before Close too. Any
+	// goroutine may call it until Free.
+	Probe func() Delivery
 	// NoHalfClose is set if the link's protocol cannot end one direction alone.
 	// Nobody calls CloseWrite then.
 	NoHalfClose bool
@@ -160,6 +163,10 @@ type Stats struct {
 	RecvQueue int // bytes that have arrived and have not been released
 	Moves     int // times that the link has moved to another queue pair or socket
 }
+
+// SilentAfter is how long a probe may go unanswered before the peer counts as
+// silent. With the delay of a timer, Close then waits at most 50 ms.
+const SilentAfter = 45 * time.Millisecond
 
 // Delivery is the state of the bytes that were committed before Close. A byte is
 // delivered once it has reached the peer's memory, read or not.

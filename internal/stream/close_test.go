@@ -79,16 +79,17 @@ func TestCloseRule(t *testing.T) {
 		takes       time.Duration
 		fails       bool
 	}{
-		"all delivered to a silent peer":     {script: silent(0, 0), takes: silentAfter},
-		"the same, with the user's linger":   {script: silent(0, 0), lingerIsSet: true, takes: silentAfter},
+		"all delivered to a silent peer":     {script: silent(0, 0), takes: link.SilentAfter},
+		"the same, with the user's linger":   {script: silent(0, 0), lingerIsSet: true, takes: link.SilentAfter},
 		"a peer known to be silent":          {script: silent(0, time.Second)},
 		"undelivered bytes":                  {script: silent(9, 0), takes: testLinger, fails: true},
 		"a deadline that merely has passed":  {script: silent(9, 0), before: pastDeadline, takes: testLinger, fails: true},
-		"a blocked Read":                     {script: silent(9, 0), before: blockedRead, takes: silentAfter, fails: true},
-		"a Write that timed out":             {script: silent(9, 0), before: timedOutWrite, takes: silentAfter, fails: true},
+		"a blocked Read":                     {script: silent(9, 0), before: blockedRead, takes: link.SilentAfter, fails: true},
+		"a Write that timed out":             {script: silent(9, 0), before: timedOutWrite, takes: link.SilentAfter, fails: true},
 		"cancelled, known to be silent":      {script: silent(9, time.Second), before: blockedRead, fails: true},
 		"cancelled, with the user's linger":  {script: silent(9, 0), before: blockedRead, lingerIsSet: true, takes: testLinger, fails: true},
 		"cancelled, after SetLinger":         {script: silent(9, 0), before: ownLinger, takes: time.Second, fails: true},
+		"a linger of decades":                {script: slow(20), before: func(c *Conn) { _ = c.SetLinger(1e9 * time.Second) }, takes: 20 * time.Second},
 		"a slow link":                        {script: slow(20), takes: 20 * time.Second},
 		"cancelled on a slow link":           {script: slow(20), before: blockedRead, takes: 20 * time.Second},
 		"a link too slow for twelve lingers": {script: slow(100), takes: 12 * testLinger, fails: true},

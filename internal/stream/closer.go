@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"syscall"
@@ -11,9 +12,6 @@ import (
 )
 
 const (
-	// silentAfter is how long a probe may go unanswered before the peer counts as
-	// silent. With the delay of a timer, Close then waits at most 50 ms.
-	silentAfter = 45 * time.Millisecond
 	// Close waits at most this many times the linger, even while bytes arrive.
 	maxLingers = 12
 	// backgroundTime is how long delivery goes on after Close has stopped waiting.
@@ -35,10 +33,10 @@ type closeRule struct {
 // stopsWaiting reports whether Close returns, given how long it has waited in
 // all and since the last progress.
 func (r closeRule) stopsWaiting(d link.Delivery, total, stalled time.Duration) bool {
-	if d.Silence >= silentAfter && (d.Pending == 0 || r.cancellation && !r.inFull) {
+	if d.Silence >= link.SilentAfter && (d.Pending == 0 || r.cancellation && !r.inFull) {
 		return true
 	}
-	return stalled >= r.linger || total >= maxLingers*r.linger
+	return stalled >= r.linger || total/maxLingers >= r.linger
 }
 
 // A closer ends one link in order. It follows the delivery on a goroutine of its
@@ -86,12 +84,12 @@ func (cl *closer) close() error {
 }
 
 // deliver returns when the link has nothing more to deliver, or when ctx ends.
-func (cl *closer) deliver(ctx context.Context) error {
+func (cl *closer) deliver(ctx context.Context) (lost error) {
 	c := cl.conn
 	if cl.link == nil {
-		cl.awaitRedial(ctx)
+		lost = cl.awaitRedial(ctx)
 	}
-	for !cl.rule.abort {
+	for lost == nil && !cl.rule.abort {
 		d := cl.follow(ctx)
 		switch {
 		case !d.Done:
@@ -99,13 +97,16 @@ func (cl *closer) deliver(ctx context.Context) error {
 		case !cl.awaitRefusal(ctx, d) || !c.startRedial(cl.link, true):
 			return d.Err
 		}
-		cl.awaitRedial(ctx)
+		lost = cl.awaitRedial(ctx)
 	}
-	return nil
+	return lost
 }
 
 // awaitRedial waits for the redial in progress, and closes the link that it leaves.
-func (cl *closer) awaitRedial(ctx context.Context) {
+// If the redial was abandoned, it reports the loss instead: the link may hold only the
+// start of the stream, which must not end cleanly. A redial that fails by itself is a
+// loss only if Close has promised the bytes, since TCP's Close reports no reset.
+func (cl *closer) awaitRedial(ctx context.Context) error {
 	c := cl.conn
 	if cl.rule.abort {
 		cl.stop()
@@ -120,9 +121,14 @@ func (cl *closer) awaitRedial(ctx context.Context) {
 			cl.judge(link.Delivery{Pending: int(c.send.Position())})
 		}
 	}
-	if cl.link = c.send.held.Load(); !cl.rule.abort {
-		cl.link.Close()
+	if cl.link = c.send.held.Load(); cl.rule.abort {
+		return nil
 	}
+	if failed := c.redial.failure(); failed != nil && cl.owed || errors.Is(failed, context.Canceled) {
+		return undelivered(int(c.send.Position()), "and were given up")
+	}
+	cl.link.Close()
+	return nil
 }
 
 // follow waits until the delivery is done or ctx ends, and returns its last state.

@@ -7,6 +7,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/verbline/verbline/internal/link"
 )
 
 // SyscallConn implements syscall.Conn. A link has no socket that carries its
@@ -101,7 +103,7 @@ func (raw rawConn) Write(f func(fd uintptr) (done bool)) error {
 				continue
 			}
 			pause = 0
-			sender.state.Or(stateRawWrites)
+			s.markWrites()
 			if err := raw.c.flushRaw(); err != nil {
 				return err
 			}
@@ -113,13 +115,17 @@ func (raw rawConn) Write(f func(fd uintptr) (done bool)) error {
 // use has written to it.
 func (c *Conn) withStandIn(op string, use func(*standIn) error) error {
 	s, err := c.openStandIn()
-	if err == nil {
-		s.inUse.RLock()
-		defer s.inUse.RUnlock()
-		if err = net.ErrClosed; !c.recv.isClosed() {
-			err = use(s)
-			s.noticeWrites()
-		}
+	if err != nil {
+		return c.OpError(op, err)
+	}
+	// Only Close wants the write lock. A callback inside another must not wait behind it.
+	if !s.inUse.TryRLock() {
+		return c.OpError(op, net.ErrClosed)
+	}
+	defer s.inUse.RUnlock()
+	if err = net.ErrClosed; !c.recv.isClosed() {
+		err = use(s)
+		s.noticeWrites()
 	}
 	return c.OpError(op, err)
 }
@@ -164,7 +170,7 @@ func (c *Conn) drainRaw() error {
 		return nil
 	}
 	if s.timedOut.Load() == s.Position()+1 || c.Stats().Blocked > limit {
-		limit = silentAfter
+		limit = link.SilentAfter
 	}
 	_ = c.SetWriteDeadline(time.Now().Add(limit))
 	if err := c.flushRaw(); errors.Is(err, os.ErrDeadlineExceeded) {

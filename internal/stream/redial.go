@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -25,6 +26,7 @@ type redialer struct {
 	running chan struct{} // closed when the redial in progress ends
 	stop    context.CancelFunc
 	stopped bool
+	err     error // why the last redial failed
 }
 
 // finished returns a channel that is closed when the redial in progress has
@@ -44,10 +46,24 @@ func (r *redialer) cancel() {
 	}
 }
 
+func (r *redialer) failure() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.err
+}
+
 func (r *redialer) holdsBytes() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return len(r.sent) > 0 && !r.stopped
+}
+
+// Accepted reports whether the connection will keep its link, because the peer's
+// program has accepted it. It waits for a write in progress.
+func (c *Conn) Accepted() bool {
+	c.send.mu.Lock() // against a Reset of the link
+	defer c.send.mu.Unlock()
+	return c.send.isClosed() || c.send.held.Load().Accepted()
 }
 
 // An unacceptedLink stands in for a link until the peer's program has accepted
@@ -173,7 +189,7 @@ func (c *Conn) redialOnce(ctx context.Context) (again bool) {
 		return true
 	}
 	if err != nil || again {
-		r.stopped, r.sent = true, nil // calls now get the link's own error
+		r.stopped, r.sent, r.err = true, nil, cmp.Or(err, link.ErrNotAccepted) // calls now get the link's own error
 	}
 	close(r.running)
 	r.running, r.stop = nil, nil

@@ -32,6 +32,9 @@ type standIn struct {
 	ended   bool         // user shows the end of the stream; guarded by the receiver's lock
 	writing sync.Mutex   // held by RawConn.Write
 
+	// marking orders the changes of stateRawWrites. Close and CloseWrite test that bit
+	// without a lock, so it must never be clear while a finished callback's bytes wait.
+	marking    sync.Mutex
 	unsent     []byte // taken from the stand-in; guarded by the sender's lock
 	forwarding atomic.Bool
 	broken     atomic.Pointer[error] // why written bytes could not be sent
@@ -110,6 +113,23 @@ func (s *standIn) written() bool {
 	return err == nil
 }
 
+func (s *standIn) markWrites() {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	s.conn.send.state.Or(stateRawWrites)
+}
+
+// unmarkWrites clears stateRawWrites and reports true, unless there is more to send.
+func (s *standIn) unmarkWrites() bool {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	if s.written() {
+		return false
+	}
+	s.conn.send.state.And(^stateRawWrites)
+	return true
+}
+
 // noticeWrites starts to send what a callback has written. A kernel socket would
 // have taken those bytes too, so the callback's caller does not wait for them.
 func (s *standIn) noticeWrites() {
@@ -117,8 +137,7 @@ func (s *standIn) noticeWrites() {
 		return
 	}
 	sender := &s.conn.send
-	sender.state.Or(stateRawWrites)
-	if s.forwarding.Swap(true) {
+	if s.markWrites(); s.forwarding.Swap(true) {
 		return
 	}
 	go func() { // Close ends it, by taking the sender's lock
@@ -140,7 +159,7 @@ func (s *standIn) noticeWrites() {
 
 // forward sends all that callbacks have written. The caller holds the sender.
 func (s *standIn) forward(ctx context.Context, sender *Sender) (err error) {
-	if err := sender.failure(ctx); err != nil {
+	if err := sender.Check(ctx); err != nil {
 		return err // after Close, the descriptors are gone
 	}
 	var buffer []byte
@@ -151,12 +170,10 @@ func (s *standIn) forward(ctx context.Context, sender *Sender) (err error) {
 			s.unsent = s.unsent[n:]
 			continue
 		}
-		// The bit stays set while bytes are under way, since Close tests it. A callback
-		// that writes after the look below sets it again.
-		if sender.state.And(^stateRawWrites); !s.written() {
+		if s.unmarkWrites() {
 			return nil
 		}
-		if sender.state.Or(stateRawWrites); buffer == nil {
+		if buffer == nil {
 			buffer = make([]byte, maxUnread)
 		}
 		eventually(func() bool { return queued(s.user, unix.SIOCOUTQNSD) == 0 || queued(s.own, unix.SIOCINQ) > 0 })

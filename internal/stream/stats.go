@@ -50,18 +50,36 @@ type Stats struct {
 	Blocked       time.Duration // for which a writer has been waiting for room
 }
 
+// Probe reports the delivery of an open connection's bytes, and probes the peer. On
+// a link that cannot say, it reports nothing pending and no silence.
+func (c *Conn) Probe() (d link.Delivery) {
+	c.inspect(func(info link.Info) {
+		if info.Probe != nil {
+			d = info.Probe()
+		}
+	})
+	return d
+}
+
+// inspect keeps the link from being freed while look runs. After Close it does nothing.
+func (c *Conn) inspect(look func(link.Info)) {
+	if l := c.send.held.Load(); !c.send.isClosed() && l.tryRetain() {
+		look(l.Info())
+		l.release()
+	}
+}
+
 // Stats may be called at any time. After Close, the queues are empty.
 func (c *Conn) Stats() Stats {
 	s := Stats{Read: c.recv.Position(), Written: c.send.Position()}
 	if since := c.counters.Load().BlockedSince.Load(); since != 0 {
 		s.Blocked = max(time.Since(time.Unix(0, since)), 1)
 	}
-	if l := c.send.held.Load(); !c.send.isClosed() && l.tryRetain() {
-		if stats := l.Info().Stats; stats != nil {
-			s.Stats = stats()
+	c.inspect(func(info link.Info) {
+		if info.Stats != nil {
+			s.Stats = info.Stats()
 		}
-		l.release()
-	}
+	})
 	s.RecvQueue += int(c.recv.readAheadBytes.Load())
 	s.Moves += int(c.moves.Load())
 	return s
