@@ -8,6 +8,7 @@ import (
 	"runtime"
 
 	"github.com/verbline/verbline/internal/channel"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 const defaultMaxMessageSize = 1 << 30
@@ -45,8 +46,8 @@ type ChannelConfig struct {
 type Channel struct {
 	inner   *channel.Channel
 	cleanup runtime.Cleanup
-	path    Path
-	anchor  anchor // for the Remotes of its leases
+	under   *stream.Conn // that carries the connection, if it began on a fast path
+	anchor  anchor       // for the Remotes of its leases
 }
 
 // NewChannel calls [Node.NewChannel] on the [Default] Node, even if another Node made
@@ -91,7 +92,7 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 	if bare, ok := conn.(*Conn); ok {
 		full.Bare, full.Payer = bare.stream, bare.tenant
 	}
-	path := PathOf(conn)
+	full.Under, _ = streamUnder(conn)
 	inner, err := channel.New(ctx, conn, full)
 	if err != nil {
 		return nil, err
@@ -102,7 +103,7 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 		return nil, err
 	}
 	inner.AfterClose(disown)
-	c := &Channel{inner: inner, path: path}
+	c := &Channel{inner: inner, under: full.Under}
 	c.anchor.channel = c
 	// Close may linger, and cleanups share a goroutine.
 	c.cleanup = runtime.AddCleanup(c, func(inner *channel.Channel) { go inner.Close() }, inner)
@@ -113,9 +114,13 @@ func (n *Node) NewChannel(ctx context.Context, conn net.Conn, cfg ChannelConfig)
 // not, it frames messages on the connection and emulates remote access.
 func (c *Channel) Direct() bool { return c.inner.Direct() }
 
-// Path returns the path that the connection had when the Channel was made, as
-// [PathOf] gives it. The result stays the same if the connection later moves to TCP.
-func (c *Channel) Path() Path { return c.path }
+// Path returns the path that carries the Channel's connection now, as [PathOf] gives it.
+func (c *Channel) Path() Path {
+	if c.under == nil {
+		return PathOf(c.inner.Conn())
+	}
+	return pathOfStream(c.under)
+}
 
 // LocalAddr returns the local address of the Channel's connection.
 func (c *Channel) LocalAddr() net.Addr { return c.inner.Conn().LocalAddr() }

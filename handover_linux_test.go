@@ -161,3 +161,23 @@ func TestNoRequestIsLostInRestarts(t *testing.T) {
 		})
 	}
 }
+
+// A dialer is still in NewChannel for as long as its connection waits to be accepted.
+func TestChannelIsDirectWithTheSuccessor(t *testing.T) {
+	for _, path := range only(shm, rdma) {
+		t.Run(path.String(), func(t *testing.T) {
+			old, node, config := newSite(t, path, tcp), openNode(t, configFor(path)), verbline.ChannelConfig{RequireDirect: true}
+			c := dial(t, verbline.Dialer{Node: node}, "tcp", old.address, path)
+			dialed := make(chan error, 1)
+			go func() {
+				_, err := node.NewChannel(t.Context(), c, config)
+				dialed <- err
+			}()
+			time.Sleep(5 * time.Millisecond) // lets the handshake begin
+			check(t, old.listener.Close())
+			next := listenOn(t, old.Node, "tcp", old.address)
+			_, err := next.NewChannel(t.Context(), next.accept(t), config)
+			check(t, errors.Join(err, <-dialed))
+		})
+	}
+}

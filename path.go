@@ -119,6 +119,16 @@ func plainPathOf(addr net.Addr) Path {
 // connection is open, provided that their LocalAddr or RemoteAddr returns the inner
 // connection's address unchanged.
 func PathOf(c net.Conn) Path {
+	s, innermost := streamUnder(c)
+	if s == nil {
+		return plainPathOf(innermost.LocalAddr())
+	}
+	return pathOfStream(s)
+}
+
+// streamUnder returns the connection on a fast path that carries c, or nil. It also
+// returns what is left of c without the wrappers that have a NetConn method.
+func streamUnder(c net.Conn) (*stream.Conn, net.Conn) {
 	for range 16 {
 		wrapper, ok := c.(interface{ NetConn() net.Conn })
 		if !ok {
@@ -127,15 +137,15 @@ func PathOf(c net.Conn) Path {
 		c = wrapper.NetConn()
 	}
 	if conn, ok := c.(*Conn); ok {
-		return pathOfStream(conn.stream)
+		return conn.stream, c
 	}
 	for _, addr := range []net.Addr{c.LocalAddr(), c.RemoteAddr()} {
 		switch addr.(type) {
 		case *net.UnixAddr, *net.TCPAddr: // other types may not be comparable
 			if s, ok := connByAddr.Load(addr); ok {
-				return pathOfStream(s.(*stream.Conn))
+				return s.(*stream.Conn), c
 			}
 		}
 	}
-	return plainPathOf(c.LocalAddr())
+	return nil, c
 }

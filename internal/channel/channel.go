@@ -21,7 +21,9 @@ type Config struct {
 	Background     *stream.Background
 	RequireDirect  bool
 	// Bare is the stream that conn is, if nothing wraps it.
-	Bare    *stream.Conn
+	Bare *stream.Conn
+	// Under is the stream that carries conn, wrapped or not, if there is one.
+	Under   *stream.Conn
 	Regions *region.Registry
 	// Payer is charged for the memory of loans and leases.
 	Payer *quota.Group
@@ -48,7 +50,7 @@ func New(ctx context.Context, conn net.Conn, cfg Config) (*Channel, error) {
 		c.mux = newMux(agreed.side, agreed, &cfg)
 	} else {
 		c.mux = newMux(plainCarrier{conn}, agreed, &cfg)
-		c.mux.framed = newFramedLink(c.mux, conn)
+		c.mux.framed = newFramedLink(c.mux, conn, cfg.Under)
 		messages = stream.New(c.mux.framed, describe(conn, &cfg))
 	}
 	c.init(messages, agreed.maxSize, &cfg)

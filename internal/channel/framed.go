@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/stream"
 	"github.com/verbline/verbline/internal/wait"
 )
 
@@ -21,10 +22,10 @@ const streamWindow = 1 << 20
 type framedLink struct {
 	link.NoShortcuts
 
-	queued func() int // bytes that the connection has yet to deliver
-	mux    *mux
-	news   [2]wait.Signal // ends a Wait
-	loan   []byte         // under the send lock: the frame that Reserve began
+	probe func() link.Delivery // of the connection that carries the frames
+	mux   *mux
+	news  [2]wait.Signal // ends a Wait
+	loan  []byte         // under the send lock: the frame that Reserve began
 
 	mu       sync.Mutex
 	in, out  queue // out holds whole frames
@@ -32,14 +33,18 @@ type framedLink struct {
 	allowed  int   // bytes that the peer may send
 	consumed int   // bytes released and not yet credited to the peer
 	closing  bool
+	passedOn bool // that connection has delivered every message
 	recvErr  error
 	sendErr  error
 }
 
-func newFramedLink(m *mux, conn net.Conn) *framedLink {
+func newFramedLink(m *mux, conn net.Conn, under *stream.Conn) *framedLink {
+	probe := func() link.Delivery { return probeTCP(conn) }
+	if under != nil {
+		probe = under.Probe
+	}
 	return &framedLink{
-		queued: func() int { return sendQueue(conn) },
-		mux:    m, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
+		probe: probe, mux: m, credit: streamWindow, allowed: streamWindow, news: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()},
 	}
 }
 
@@ -110,8 +115,14 @@ func (l *framedLink) Close() {
 	l.mux.refuse(net.ErrClosed)
 	l.mu.Lock()
 	l.closing = true
+	l.notePassedOn()
 	l.mu.Unlock()
 	l.mux.work.Notify()
+}
+
+// notePassedOn runs before the frameClose is written, which would count as pending.
+func (l *framedLink) notePassedOn() {
+	l.passedOn = l.passedOn || l.out.size == 0 && l.probe().Pending == 0
 }
 
 func (l *framedLink) Delivery() link.Delivery {
@@ -121,7 +132,12 @@ func (l *framedLink) Delivery() link.Delivery {
 	case l.recvErr == nil:
 		// Only the peer's confirmation proves delivery, since something may relay the
 		// connection. Until then every queue on the way counts, so that progress shows.
-		return link.Delivery{Pending: frameHeaderSize + streamWindow - l.credit + l.out.size + l.queued()}
+		// But a silent peer confirms nothing, so then what it had acknowledged is delivered.
+		below := l.probe()
+		if l.passedOn && below.Silence >= link.SilentAfter {
+			return link.Delivery{Silence: below.Silence}
+		}
+		return link.Delivery{Pending: frameHeaderSize + streamWindow - l.credit + l.out.size + below.Pending, Silence: below.Silence}
 	case l.out.size > 0 && !errors.Is(l.recvErr, io.EOF):
 		return link.Delivery{Pending: l.out.size, Done: true, Err: fmt.Errorf("the last messages were not delivered: %w", l.sendErr)}
 	}
@@ -183,6 +199,9 @@ func (l *framedLink) flush(w io.Writer, data, scratch []byte) (more bool, err er
 		l.consumed = 0
 	}
 	last := l.closing && l.out.size == 0
+	if last {
+		l.notePassedOn()
+	}
 	l.mu.Unlock()
 	if last {
 		control = appendFrame(control, frame{kind: frameClose})

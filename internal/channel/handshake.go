@@ -11,12 +11,16 @@ import (
 	"time"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/stream"
 )
 
 const (
 	helloMagic   = "VLCH"
 	helloVersion = 1
 	helloSize    = 32
+
+	// maxAcceptPause bounds the time between two looks at a link that waits to be accepted.
+	maxAcceptPause = 100 * time.Millisecond
 )
 
 // The bits of hello.flags. Unknown ones are ignored.
@@ -114,11 +118,7 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 	if cfg.RequireDirect {
 		ours.flags |= flagRequire
 	}
-	if cfg.Bare != nil && attachesMemory(cfg.Bare.Info()) {
-		ours.flags |= flagBare
-		ours.identity = cfg.Bare.Info().Identity
-	}
-	theirs, err := exchange(conn, ours)
+	theirs, err := exchange(conn, cfg.Bare, &ours)
 	if err != nil {
 		return terms{}, err
 	}
@@ -148,15 +148,33 @@ func negotiate(conn net.Conn, cfg *Config) (terms, error) {
 // attachesMemory reports whether a link can carry a direct Channel.
 func attachesMemory(info link.Info) bool { return info.Fabric != nil || info.Files != nil }
 
-// exchange writes while it reads, since conn may have no buffer.
-func exchange(conn net.Conn, ours hello) (hello, error) {
-	written := make(chan error, 1)
+// nameLink adds the identity of a bare link to the hello. A connection that has not been
+// accepted may yet dial again, so it first waits for that, or for the peer's hello.
+func (h *hello) nameLink(bare *stream.Conn, greeted <-chan struct{}) {
+	for pause, waiting := time.Millisecond, true; waiting && !bare.Accepted(); pause = min(2*pause, maxAcceptPause) {
+		select {
+		case <-greeted:
+			waiting = false
+		case <-time.After(pause):
+		}
+	}
+	if info := bare.Info(); attachesMemory(info) {
+		h.flags, h.identity = h.flags|flagBare, info.Identity
+	}
+}
+
+// exchange completes ours, and writes it while it reads, since conn may have no buffer.
+func exchange(conn net.Conn, bare *stream.Conn, ours *hello) (hello, error) {
+	written, greeted := make(chan error, 1), make(chan struct{})
 	go func() {
+		if bare != nil {
+			ours.nameLink(bare, greeted)
+		}
 		_, err := conn.Write(ours.encode())
 		written <- err
 	}()
 	theirs, err := readHello(conn)
-	if err != nil {
+	if close(greeted); err != nil {
 		_ = conn.Close()
 		<-written
 		return hello{}, err

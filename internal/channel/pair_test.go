@@ -32,7 +32,8 @@ type path struct {
 	direct    bool
 	slow      bool // keeps transfers short
 	wrap      func(t testing.TB, a, b net.Conn) (net.Conn, net.Conn)
-	moving    func(t testing.TB, a, b net.Conn) (stop func()) // replaces the links after the handshake
+	orTCP     bool                                                     // a connection may resume over TCP
+	moving    func(t testing.TB, p *pair, a, b net.Conn) (stop func()) // replaces the links after the handshake
 }
 
 var (
@@ -145,13 +146,23 @@ func wantBytes(t testing.TB, what string, got, want []byte) {
 // open returns a Node on the path, and the host on which it can listen.
 func (p path) open(t testing.TB, cfg verbline.Config) (*verbline.Node, string) {
 	t.Helper()
-	host := p.host
-	cfg.Paths, cfg.Linger = []verbline.Path{p.via}, patience
+	node, host, _ := p.openDevice(t, cfg)
+	return node, host
+}
+
+// openDevice is open, and also returns the device if the path models an adapter.
+func (p path) openDevice(t testing.TB, cfg verbline.Config) (_ *verbline.Node, host string, device *simnet.Device) {
+	t.Helper()
+	host = p.host
+	if cfg.Paths, cfg.Linger = []verbline.Path{p.via}, patience; p.orTCP {
+		cfg.Paths, cfg.FallbackDelay = append(cfg.Paths, verbline.PathTCP), patience
+	}
 	if host == "" {
 		cfg.SoftRoCE = netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), byte(1 + rand.N(254))})
 		host = cfg.SoftRoCE.String()
 		if p.adapter != nil {
-			device, err := simnet.OnSocket(cfg.SoftRoCE, *p.adapter)
+			var err error
+			device, err = simnet.OnSocket(cfg.SoftRoCE, *p.adapter)
 			check(t, err)
 			device.StandIn()
 		}
@@ -159,13 +170,14 @@ func (p path) open(t testing.TB, cfg verbline.Config) (*verbline.Node, string) {
 	node, err := verbline.Open(cfg)
 	check(t, err)
 	t.Cleanup(func() { _ = node.Close() })
-	return node, host
+	return node, host, device
 }
 
 // A pair is two Nodes, and the latest channel between them. A accepts, B dials.
 type pair struct {
 	path         path
 	nodeA, nodeB *verbline.Node
+	devices      [2]*simnet.Device // of A and B, if the path models an adapter
 	listener     net.Listener
 	a, b         *verbline.Channel
 	stopMoving   func() // a Close in the midst of a move would look like a death
@@ -173,12 +185,12 @@ type pair struct {
 
 func (p path) nodes(t testing.TB, cfg verbline.Config) *pair {
 	t.Helper()
-	nodeA, host := p.open(t, cfg)
-	nodeB, _ := p.open(t, cfg)
+	nodeA, host, deviceA := p.openDevice(t, cfg)
+	nodeB, _, deviceB := p.openDevice(t, cfg)
 	listener, err := (&verbline.ListenConfig{Node: nodeA}).Listen(bounded(t), "tcp", net.JoinHostPort(host, "0"))
 	check(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
-	return &pair{path: p, nodeA: nodeA, nodeB: nodeB, listener: listener, stopMoving: func() {}}
+	return &pair{path: p, nodeA: nodeA, nodeB: nodeB, devices: [2]*simnet.Device{deviceA, deviceB}, listener: listener, stopMoving: func() {}}
 }
 
 func (p path) pair(t testing.TB) *pair {
@@ -218,10 +230,11 @@ func (p *pair) handshake(t testing.TB, a, b net.Conn, cfgA, cfgB verbline.Channe
 
 func (p *pair) connect(t testing.TB) {
 	t.Helper()
+	p.stopMoving()
 	a, b := p.conns(t)
 	check(t, errors.Join(p.handshake(t, a, b, verbline.ChannelConfig{}, verbline.ChannelConfig{})))
 	if p.path.moving != nil {
-		p.stopMoving = p.path.moving(t, a, b)
+		p.stopMoving = p.path.moving(t, p, a, b)
 	}
 }
 
@@ -253,6 +266,15 @@ func (p *pair) attach(t testing.TB, region *verbline.Region, rights verbline.Rig
 	remote, err := p.b.Attach(bounded(t), handle)
 	check(t, err)
 	return remote
+}
+
+// repeating performs a write or an atomic until no resume has left it in doubt.
+func repeating(operation func() error) error {
+	for {
+		if err := operation(); !errors.Is(err, verbline.ErrOutcomeUnknown) {
+			return err
+		}
+	}
 }
 
 // background runs f beside the test, which waits for it by calling the result.

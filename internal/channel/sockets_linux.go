@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -155,17 +156,25 @@ func (s *socketCarrier) Close() error {
 	return s.UnixConn.Close()
 }
 
-// sendQueue returns how many bytes the kernel has yet to deliver on a TCP
-// connection, which may be under TLS. For any other connection it returns 0.
-func sendQueue(conn net.Conn) (n int) {
+// silentRetransmits is how often TCP must have sent a segment again, unanswered,
+// before the peer counts as silent. One loss is no sign of that.
+const silentRetransmits = 2
+
+// probeTCP reports what the kernel has yet to deliver on a TCP connection, which
+// may be under TLS. For any other connection it reports nothing.
+func probeTCP(conn net.Conn) (d link.Delivery) {
 	if secured, ok := conn.(interface{ NetConn() net.Conn }); ok {
 		conn = secured.NetConn()
 	}
 	if tcp, ok := conn.(*net.TCPConn); ok {
-		_ = sys.WithFD(tcp, func(fd int) (err error) {
-			n, err = unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+		_ = sys.WithFD(tcp, func(fd int) error {
+			d.Pending, _ = unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+			info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+			if err == nil && info.Retransmits >= silentRetransmits {
+				d.Silence = time.Duration(info.Last_ack_recv) * time.Millisecond
+			}
 			return err
 		})
 	}
-	return n
+	return d
 }

@@ -14,4 +14,4 @@ func connectSockets(io.ReadWriter, link.FileCarrier, bool) (fileCarrier, error) 
 	return nil, errors.ErrUnsupported
 }
 
-func sendQueue(net.Conn) int { return 0 }
+func probeTCP(net.Conn) link.Delivery { return link.Delivery{} }

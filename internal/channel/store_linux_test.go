@@ -35,7 +35,7 @@ func TestStoreSuiteAcrossLinks(t *testing.T) {
 
 // keepMoving puts a connection on a new shm link now, and again every few
 // milliseconds until the test ends. No public call does that yet.
-func keepMoving(t testing.TB, a, b net.Conn) (stop func()) {
+func keepMoving(t testing.TB, _ *pair, a, b net.Conn) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	streamOf := func(c net.Conn) *stream.Conn {
 		return (*stream.Conn)(reflect.ValueOf(c).Elem().FieldByName("stream").UnsafePointer())

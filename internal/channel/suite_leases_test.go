@@ -34,9 +34,9 @@ func testLeases(t *testing.T, p path) {
 	}
 	check(t, reader.Read(ctx, got, 0))
 	wantBytes(t, "the leased range", got, pattern(1, 200_000)[1000:101_000])
-	check(t, writer.Write(ctx, make([]byte, 64), 0))
-	_, err := writer.FetchAdd(ctx, 8, 1)
-	atomics := !p.noAtomics || !errors.Is(err, errors.ErrUnsupported)
+	check(t, repeating(func() error { return writer.Write(ctx, make([]byte, 64), 0) }))
+	err := repeating(func() error { _, err := writer.FetchAdd(ctx, 8, 1); return err })
+	atomics := !p.noAtomics || !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, verbline.ErrAtomicsUnavailable)
 	if !atomics {
 		err = writer.Write(ctx, []byte{1}, 8)
 	}
@@ -49,7 +49,7 @@ func testLeases(t *testing.T, p path) {
 	// The next lease has the slot of the one that ended, which stays ended.
 	third, next := pair.lease(t, region, 0, 8, verbline.ReadWrite)
 	check(t, second.End(ctx))
-	check(t, next.Write(ctx, got[:8], 0))
+	check(t, repeating(func() error { return next.Write(ctx, got[:8], 0) }))
 	wantError(t, "a late write", writer.Write(ctx, got[:1], 0), verbline.ErrRevoked)
 	if _, err = writer.FetchAdd(ctx, 0, 1); atomics {
 		wantError(t, "a late atomic", err, verbline.ErrRevoked)
@@ -144,8 +144,9 @@ func testEndFencesAccess(t *testing.T, p path) {
 			begun.Add(1)
 			users.Go(func() {
 				b := bytes.Repeat([]byte{1}, size)
-				err := access(b)
-				for begun.Done(); err == nil; err = access(b) {
+				once := func() error { return access(b) }
+				err := repeating(once)
+				for begun.Done(); err == nil; err = repeating(once) {
 					if bytes.IndexByte(b, 2) >= 0 {
 						t.Error("a read returned bytes from after the end")
 					}
@@ -168,7 +169,8 @@ func testWriteNotify(t *testing.T, p path) {
 	remote := pair.attach(t, region, verbline.ReadWrite)
 	for i := range 60 {
 		want, note := pattern(i, []int{8, 0, 5000, 8, 8, 390_000}[i%6]/(1+i/6*i/6)), pattern(i, []int{4, 0, 70_000, 4, 4}[i%5]/(1+i/5))
-		wait := background(t, func() error { return remote.WriteNotify(ctx, want, int64(i), note) })
+		write := func() error { return remote.WriteNotify(ctx, want, int64(i), note) }
+		wait := background(t, func() error { return repeating(write) })
 		got, err := pair.a.Recv(ctx, nil)
 		check(t, err)
 		wantBytes(t, "the write, when its message arrives", region.Bytes()[i:][:len(want)], want)
@@ -192,8 +194,12 @@ func testStarted(t *testing.T, p path) {
 	}
 	writes := startAll(remote.StartWrite, want)
 	check(t, remote.Read(ctx, make([]byte, 1), 0)) // those that nobody waits for hold nothing up
-	for _, op := range writes {
-		check(t, op.Wait(ctx))
+	for i, op := range writes {
+		err := op.Wait(ctx)
+		if errors.Is(err, verbline.ErrOutcomeUnknown) {
+			err = repeating(func() error { return remote.Write(ctx, want[i*size:][:size], int64(i*size)) })
+		}
+		check(t, err)
 	}
 	local, whole := newRegion(t, pair.nodeB, len(want), verbline.ReadOnly), make([]byte, len(want))
 	for _, op := range append(startAll(remote.StartRead, local.Bytes()), remote.StartRead(whole, 0), remote.StartRead(nil, 0)) {

@@ -35,7 +35,7 @@ var needs = rdma.Needs{Sends: sendDepth, Receives: receiveDepth, ReceiveSize: fr
 // NewSession implements rdma.Protocol.
 func (p Protocol) NewSession(ep *rdma.Endpoint) (rdma.Session, rdma.Needs) {
 	c := &conn{Shared: ep.Shared, Endpoint: ep, dialer: ep.Dialed(), protocol: p, extended: !p.Version1}
-	c.info = link.Info{Fabric: c, Stats: c.stats, StayDirect: c.stayDirect}
+	c.info = link.Info{Fabric: c, Stats: c.stats, Probe: c.Delivery, StayDirect: c.stayDirect}
 	c.tx.limit, c.rx.limit, c.acceptance.told = defaultBuffer, defaultBuffer, wait.NewSignal()
 	c.control.room, c.control.arrival = wait.NewSignal(), wait.NewSignal()
 	if ep.Dialed() {
