@@ -4,11 +4,14 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/verbline/verbline"
+	"github.com/verbline/verbline/internal/conntable"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 )
 
@@ -70,6 +73,14 @@ func TestConnectionMovesToAListedRailAndBack(t *testing.T) {
 		client.first.SetPort(true)
 		time.Sleep(time.Minute)
 		wantDevice(t, a, b, "soft0")
+
+		tables, err := conntable.Read(os.Getpid()) // as verbline ss does
+		listed := slices.ContainsFunc(tables, func(table conntable.Snapshot) bool {
+			return slices.ContainsFunc(table.Entries, func(e conntable.Entry) bool { return e.Local == a.LocalAddr().String() && e.Moves == 2 })
+		})
+		if moves, events := a.(*verbline.Conn).Stats().Moves, client.Stats().Events[verbline.EventConnMoved]; moves != 2 || events != 2 || !listed {
+			t.Errorf("two moves are counted as %d, with %d events, and the tables have %+v, %v", moves, events, tables, err)
+		}
 	})
 }
 
@@ -105,7 +116,7 @@ func TestStreamsSpreadOverTheRails(t *testing.T) {
 	})
 }
 
-func TestChannelsKeepTheirRailAndTheirAtomics(t *testing.T) {
+func TestAtomicBringsASpreadChannelBack(t *testing.T) {
 	onTwoRails(t, true, func(t *testing.T, client, server twoRailHost, connect func() (a, b net.Conn)) {
 		check := func(err error) {
 			t.Helper()
@@ -114,7 +125,7 @@ func TestChannelsKeepTheirRailAndTheirAtomics(t *testing.T) {
 			}
 		}
 		connect()
-		a, b := connect() // as a stream, it would go to the second rail
+		a, b := connect()
 		accepted := make(chan error)
 		go func() {
 			owner, err := server.NewChannel(t.Context(), b, verbline.ChannelConfig{})
@@ -126,7 +137,14 @@ func TestChannelsKeepTheirRailAndTheirAtomics(t *testing.T) {
 		ch, err := client.NewChannel(t.Context(), a, verbline.ChannelConfig{})
 		check(errors.Join(err, <-accepted))
 		defer ch.Close()
+		wantOn := func(want string) {
+			t.Helper()
+			if device := a.(*verbline.Conn).Device(); device != want {
+				t.Errorf("the Channel is on %s, want %s", device, want)
+			}
+		}
 		time.Sleep(time.Minute)
+		wantOn("soft1")
 
 		region, err := server.NewRegion(8, verbline.ReadWrite)
 		check(err)
@@ -137,5 +155,6 @@ func TestChannelsKeepTheirRailAndTheirAtomics(t *testing.T) {
 		check(err)
 		_, err = remote.FetchAdd(t.Context(), 0, 1)
 		check(err)
+		wantOn("soft0")
 	})
 }

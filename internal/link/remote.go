@@ -33,12 +33,16 @@ type Fabric interface {
 	// Domain returns the link's device. Links on one opening of a device
 	// return equal values.
 	Domain() Domain
-	// Start queues an operation, and never blocks. Operations start in order,
-	// as the device has room; the caller bounds how many are outstanding.
+	// Start queues an operation, and never blocks. Operations start as the device
+	// has room, in order unless the link has several rails. The caller bounds how many
+	// are outstanding.
 	// Unless Start fails, op.Done is called exactly once, within a bounded
 	// time of the link's failure or Reset at the latest. Until then the link
 	// owns op and its local memory.
 	Start(op *Operation) error
+	// Withdraw reports true if the device is not using op's local memory, and now
+	// never will. op.Done is still called, perhaps only once a paused link has moved.
+	Withdraw(op *Operation) bool
 
 	// Spin polls for completions until ready reports true or w gives up, and
 	// returns which. A caller that then blocks does so between Park and Unpark,
@@ -111,6 +115,9 @@ type Operation struct {
 	Length       uint32
 	Operand      uint64 // what FetchAdd adds, or CompareSwap expects
 	Swap         uint64
+	// Attachment, unless it is 0, is the same for operations only if their Remote names
+	// the same registration. A link that has moved then translates the key only once.
+	Attachment uint64
 	// Repeatable lets a write be sent again after a move, since nobody looks at its
 	// target before it has ended.
 	Repeatable bool

@@ -67,6 +67,7 @@ type Endpoint struct {
 	heard        bool      // see TakeHeard
 	finished     bool      // the queue pair is destroyed
 	resumable    Resumable // see Carry
+	principal    *Endpoint // see Accompany
 	owned        bool      // by a user, who calls Free
 	fault        *fault    // why it stopped
 	err          error     // what calls return, once all that arrived has been seen

@@ -119,7 +119,7 @@ func (ep *Endpoint) allocate() error {
 		return err
 	}
 	for _, r := range [...]quota.Resource{quota.Conn, quota.QP} {
-		if r == quota.Conn && ep.probe {
+		if r == quota.Conn && (ep.probe || ep.needs.Auxiliary) {
 			continue
 		}
 		charge, err := ep.tenant.Charge(d.Name, r, 1)
@@ -137,6 +137,9 @@ func (ep *Endpoint) allocate() error {
 			err = d.explain(err, quota.CQ, 0)
 		}
 		return err
+	}
+	if ep.needs.Auxiliary {
+		ep.slot.Park() // until destroy
 	}
 	qp, err := d.createQP(verbs.QPConfig{CQ: ep.slot.CQ(), SendDepth: sends, RecvDepth: receives})
 	if err != nil {

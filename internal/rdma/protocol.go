@@ -47,6 +47,9 @@ type Needs struct {
 	// no receive posted, whatever the Config and the peer ask for. It is for
 	// protocols in which some messages need no credit.
 	EndlessRNRRetry bool
+	// Auxiliary marks a further endpoint of a connection. It is not charged as a
+	// connection. No goroutine waits on it, so its completions are dispatched as they come.
+	Auxiliary bool
 }
 
 // A Session is a protocol's state on one endpoint, and the link that users get.

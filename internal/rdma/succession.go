@@ -41,6 +41,23 @@ func (ep *Endpoint) Carry(session Resumable, monitor bool) {
 	}
 }
 
+// Accompany makes ep a further endpoint of the connection that principal carries,
+// which is Ready. The teardown of principal waits for that of ep, so the session
+// ends ep when principal is Stopping. A dialer monitors the peer, as after Carry.
+func (ep *Endpoint) Accompany(principal *Endpoint, session Resumable) {
+	principal.tasks.Add(1)
+	if ep.principal, ep.resumable = principal, session; ep.Dialed() && ep.fault == nil {
+		ep.engine.monitor(ep)
+	}
+}
+
+// PeerSilent reports whether a monitored peer has left a probe unanswered.
+func (ep *Endpoint) PeerSilent() bool {
+	ep.engine.mu.Lock()
+	defer ep.engine.mu.Unlock()
+	return ep.peer.silent > 1
+}
+
 // Abandon ends an endpoint whose connection goes on, or may go on, without it.
 func (ep *Endpoint) Abandon() { ep.failLocked(faultAbandoned) }
 

@@ -101,6 +101,9 @@ func (ep *Endpoint) teardown() {
 		ep.DropWindow(m, false)
 	}
 	owned, orderly := ep.owned, ep.session.Finished() || ep.fault == faultClosed
+	if ep.principal != nil {
+		ep.principal.tasks.Done()
+	}
 	ep.Unlock()
 
 	if ep.device != nil {
@@ -162,6 +165,9 @@ func (ep *Endpoint) destroy() {
 		_ = ep.qp.Close() // it is beyond use either way
 	}
 	if ep.slot != nil {
+		if ep.needs.Auxiliary {
+			ep.slot.Unpark()
+		}
 		ep.slot.Release()
 	}
 	ep.Lock()

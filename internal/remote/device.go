@@ -20,12 +20,13 @@ var errNoAtomics = fmt.Errorf("the RDMA device at one end has no atomic operatio
 // Device reaches a region with one-sided operations of the pipeline's fabric.
 // ownerAtomics says whether the owner's device has atomic operations.
 func Device(pipeline *Pipeline, key link.Key, ownerAtomics bool) Accessor {
-	return &device{pipeline, key, ownerAtomics && pipeline.fabric.Domain().Atomics()}
+	return &device{pipeline, key, pipeline.attachments.Add(1), ownerAtomics && pipeline.fabric.Domain().Atomics()}
 }
 
 type device struct {
 	pipeline *Pipeline
 	key      link.Key
+	number   uint64 // see link.Operation.Attachment
 	atomics  bool
 }
 
@@ -59,7 +60,7 @@ func (d *device) atomic(ctx context.Context, a region.Access, pass lease.Pass) (
 
 // Submit implements Submitter.
 func (d *device) Submit(op *Op) error {
-	op.Remote = d.key
+	op.Remote, op.Attachment = d.key, d.number
 	return d.pipeline.fabric.Start(&op.Operation)
 }
 

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/verbline/verbline/internal/lease"
 	"github.com/verbline/verbline/internal/link"
@@ -100,6 +101,23 @@ func (op *Op) wait(interrupt, abort <-chan struct{}) bool {
 	case <-abort:
 	}
 	return false
+}
+
+// withdrawRetry is how often a cancelled call asks whether its memory is still in use.
+const withdrawRetry = 10 * time.Millisecond
+
+// waitInPlace waits for an Op on the caller's own memory, and reports whether it has
+// ended. It returns false once ctx has ended and the device has let go of that memory.
+func (op *Op) waitInPlace(ctx context.Context) bool {
+	for ended := op.wait(ctx.Done(), nil); !ended; {
+		if op.pipeline.fabric.Withdraw(&op.Operation) {
+			return false
+		}
+		retry, cancel := context.WithTimeout(context.Background(), withdrawRetry)
+		ended = op.wait(retry.Done(), nil)
+		cancel()
+	}
+	return true
 }
 
 // run submits the Op and waits for it. It frees the Op only if it fails.

@@ -34,8 +34,9 @@ type Pipeline struct {
 	first  wait.Mutex  // held by the first caller in line, which waits on freed
 	freed  wait.Signal
 
-	aborted    chan struct{} // closed with closed set
-	background background
+	aborted     chan struct{} // closed with closed set
+	background  background
+	attachments atomic.Uint64 // how many Device has made
 
 	mu      sync.Mutex
 	idle    uint64 // units, as a mask

@@ -124,13 +124,12 @@ func (b *batch) wait(ctx context.Context) error {
 	return b.err
 }
 
-// waitForOldest ends the oldest operation. If ctx ends first, an operation on
-// the bounce buffer is left to finish there; one on the caller's memory cannot be.
+// waitForOldest ends the oldest operation. If ctx ends first, the operation is
+// left to finish by itself, unless the device is using the caller's memory for it.
 func (b *batch) waitForOldest(ctx context.Context) {
 	op := b.oldest
 	b.oldest = op.next
-	if op.Bounce == nil {
-		op.wait(nil, nil)
+	if op.Bounce == nil && op.waitInPlace(ctx) {
 		b.finish(op)
 		return
 	}
@@ -138,6 +137,9 @@ func (b *batch) waitForOldest(ctx context.Context) {
 	// one to unmap a region.
 	defer op.pin.Release()
 	op.pin = region.Pin{}
+	if op.Bounce == nil {
+		b.fail(ctx.Err()) // and not the error with which a withdrawn Op ends
+	}
 	if err := op.await(ctx); err != nil {
 		b.fail(err)
 	} else {

@@ -2,6 +2,7 @@ package native
 
 import (
 	"net"
+	"slices"
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
@@ -16,20 +17,22 @@ type conn struct {
 	link.NoShortcuts // for Fill and Get
 
 	// The state of the streams, which says nothing of the queue pair.
-	identity   uint64
-	info       link.Info // made once, since its functions are allocated
-	dialer     bool
-	protocol   Protocol
-	home       *rdma.Device // the first
-	base       *rdma.Memory // the first endpoint's frames, and then the two base rings
-	resume     resumption
-	committed  bool // the dialer's first frame has been sent, or on the listener received
-	agreed     bool // the greetings have been exchanged
-	extended   bool // featureSocket is on offer, and once agreed in use
-	acceptance acceptance
-	tx         sender
-	rx         receiver
-	control    controlMessages
+	identity    uint64
+	info        link.Info // made once, since its functions are allocated
+	dialer      bool
+	protocol    Protocol
+	home        *rdma.Device // the first
+	base        *rdma.Memory // the first endpoint's frames, and then the two base rings
+	resume      resumption
+	committed   bool // the dialer's first frame has been sent, or on the listener received
+	agreed      bool // the greetings have been exchanged
+	extended    bool // featureSocket is on offer, and once agreed in use
+	railsAgreed bool // featureRails is in use
+	striping    striping
+	acceptance  acceptance
+	tx          sender
+	rx          receiver
+	control     controlMessages
 
 	// The state of the queue pair.
 	iwarp      bool
@@ -101,6 +104,7 @@ func (c *conn) finish() (orderly bool) {
 	for r, ok := c.queue.Pop(c.queue.Newest()); ok; r, ok = c.queue.Pop(c.queue.Newest()) {
 		r.piece.End(err)
 	}
+	c.inheritStripes()
 	c.operations.Fail(err)
 	return c.rx.closed || c.tx.closeAcknowledged || c.acceptance.answer == frameDeclined
 }
@@ -125,12 +129,7 @@ func (c *conn) sendError() error {
 }
 
 // Domain implements link.Fabric.
-func (c *conn) Domain() link.Domain {
-	if !c.resume.usesMemory.Load() {
-		c.resume.usesMemory.Store(true)
-	}
-	return onesided.Domain{Device: c.home}
-}
+func (c *conn) Domain() link.Domain { return onesided.Domain{Device: c.home} }
 
 // Start implements link.Fabric.
 func (c *conn) Start(op *link.Operation) error {
@@ -142,4 +141,12 @@ func (c *conn) Start(op *link.Operation) error {
 		c.transmit()
 	}
 	return err
+}
+
+// Withdraw implements link.Fabric.
+func (c *conn) Withdraw(op *link.Operation) bool {
+	c.Lock()
+	defer c.Unlock()
+	defer c.transmit() // others may have waited behind it
+	return c.operations.Withdraw(op) || slices.ContainsFunc(c.striping.stripes, func(s *stripe) bool { return s.operations.Withdraw(op) })
 }

@@ -128,11 +128,12 @@ func (c *conn) SendControl(ctx context.Context, message []byte) error {
 	return nil
 }
 
-// ReceiveControl implements link.Fabric. After the peer's Close it gives io.EOF.
+// ReceiveControl implements link.Fabric. After the peer's Close it gives io.EOF,
+// but only once no stripe can bring a write that the peer had started before.
 func (c *conn) ReceiveControl(ctx context.Context, into *[link.MaxControl]byte) (int, error) {
 	c.Lock()
 	defer c.Unlock()
-	for c.control.in.count == 0 && c.Err() == nil && !c.rx.closed && !c.tx.closing {
+	for c.control.in.count == 0 && c.Err() == nil && (!c.rx.closed || c.striped()) && !c.tx.closing {
 		if err := c.await(ctx, c.control.arrival); err != nil {
 			return 0, err
 		}

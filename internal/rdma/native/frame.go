@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma/onesided"
 )
 
 const (
@@ -38,7 +39,17 @@ const (
 	frameReset    // the sender has ended the connection, so no resume follows
 	frameHold
 	frameLookup // a key follows
-	frameKey    // a key follows, unless length is 0
+	frameKey    // a key follows, and length is a onesided.Translation
+
+	// For several rails; see striping.go and spread.go.
+	frameWish   // from the listener; length is one of the following
+	frameJoin   // the first on a stripe, with its number and a MAC
+	frameParted // the sender has destroyed the stripe whose number is length
+)
+
+const (
+	wishForStripes = iota + 1
+	wishForFirstRail
 )
 
 const flagPartial = 1
@@ -85,15 +96,21 @@ func parseFrame(b []byte) (header, []byte, error) {
 		valid = h.length > 0 && b[1] <= flagPartial
 	case frameControl:
 		want, valid = h.length, valid && h.length <= link.MaxControl
-	case frameOffer, frameLookup, frameKey:
+	case frameOffer, frameLookup:
 		want = offerSize
+	case frameKey:
+		want, valid = offerSize, valid && h.length <= uint32(onesided.NotPinned)
+	case frameJoin:
+		want = joinSize
+	case frameWish:
+		valid = valid && (h.length == wishForStripes || h.length == wishForFirstRail)
 	case frameResume:
 		want = positionsSize
 	case frameAck:
 		if len(payload) > 0 {
 			want = unreadSize
 		}
-	case frameAsk, frameSwitch:
+	case frameAsk, frameSwitch, frameParted:
 	case frameEnd, frameClose, frameAccepted, frameDeclined, frameSwitched, frameReset, frameHold:
 		valid = valid && h.length == 0
 	default:

@@ -25,6 +25,9 @@ const (
 	// to one in a tunnel. Both need featureSocket.
 	featureResume = 1 << 1
 	featureTCP    = 1 << 2
+	// featureRails says that both ends have further rails, so that the connection
+	// may spread and stripe over them. It needs featureResume.
+	featureRails = 1 << 3
 
 	minMTU = 256
 	maxMTU = 4096

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/verbline/verbline/internal/link"
+	"github.com/verbline/verbline/internal/rdma/onesided"
 )
 
 // moving is the state, on one queue pair, of the two exchanges that moves need.
@@ -21,7 +22,9 @@ type moving struct {
 
 	lookup lookupStage
 	key    link.Key
-	found  bool
+	answer onesided.Translation
+
+	returning int // see returnToFirstRail: seconds since then, plus one
 }
 
 type lookupStage uint8
@@ -46,15 +49,12 @@ func (c *conn) hold() {
 func (c *conn) queueMoving() bool {
 	var payload [offerSize]byte
 	switch m := &c.moving; {
-	case m.holdDue && (c.dialer || c.operations.Idle()):
+	case m.holdDue && (c.dialer || c.idle()):
 		m.holdDue = false
 		c.queueFrame(header{kind: frameHold})
 	case m.lookup == lookupDue:
-		h := header{kind: frameKey}
-		if m.lookup = lookupNone; m.found {
-			h.length = 1
-		}
-		c.queueFrame(h, putKey(&payload, m.key))
+		m.lookup = lookupNone
+		c.queueFrame(header{kind: frameKey, length: uint32(m.answer)}, putKey(&payload, m.key))
 	case c.operations.WantsKey():
 		c.queueFrame(header{kind: frameLookup}, putKey(&payload, c.operations.Ask()))
 	case c.rx.confirmDue:
@@ -82,12 +82,18 @@ func (c *conn) receivedMoving(h header, payload []byte) error {
 	case h.kind == frameHold:
 		c.hold()
 	case h.kind == frameKey:
-		return c.operations.Translated(parseKey(payload), h.length == 1)
+		return c.operations.Translated(parseKey(payload), onesided.Translation(h.length))
 	case h.kind == frameLookup && m.lookup == lookupNone:
-		var err error
+		var answer onesided.Translation
 		domain, device, key := c.operations.Home, c.Device(), parseKey(payload)
 		m.lookup = lookupPinning
-		c.Background(func() { key, err = domain.KeyOn(device, key) }, func() { m.lookup, m.key, m.found = lookupDue, key, err == nil })
+		c.Background(func() { key, answer = domain.KeyOn(device, key) }, func() { m.lookup, m.key, m.answer = lookupDue, key, answer })
+	case h.kind == frameParted && c.railsAgreed:
+		c.parted(h.length)
+	case h.kind == frameWish && c.railsAgreed && c.dialer && h.length == wishForStripes:
+		c.wantStripes()
+	case h.kind == frameWish && c.railsAgreed && c.dialer:
+		c.returnToFirstRail()
 	default:
 		return errors.New("it sent a frame for resuming out of turn")
 	}

@@ -96,6 +96,9 @@ func (c *conn) features() (bits uint32) {
 		if bits = featureResume; p.TCP {
 			bits |= featureTCP
 		}
+		if c.railsAgreed || !c.agreed && p.Resumer.config.Rails != nil {
+			bits |= featureRails
+		}
 	}
 	return bits | featureSocket
 }
@@ -170,6 +173,7 @@ func (c *conn) agreeToResume(both uint32, peer greeting) (err error) {
 		}
 	}
 	if err == nil && p.Resumer != nil {
+		c.railsAgreed = both&featureRails != 0 && len(r.ticket.rails) > 0
 		if c.beginResuming(resumer); !c.dialer {
 			resumer.remember(c)
 		}

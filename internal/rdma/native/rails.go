@@ -231,7 +231,13 @@ func (r *Resumer) tunnelTo(ctx context.Context, c *conn, to netip.AddrPort) (*sh
 			return nil, err
 		}
 	}
-	if <-t.opened; t.Tunnel == nil {
+	select {
+	case <-t.opened:
+	case <-ctx.Done():
+		t.release()
+		return nil, ctx.Err()
+	}
+	if t.Tunnel == nil {
 		return nil, errors.New("the tunnel that another connection dialed did not open")
 	}
 	return t, nil

@@ -58,6 +58,7 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 		return c.offered(h.length, parseKey(payload))
 	case h.kind == frameClose:
 		rx.closed = true
+		c.endStripes()
 		c.Notify(link.Send)
 		c.control.wake()
 		return c.streamEnded()

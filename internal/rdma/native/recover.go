@@ -22,7 +22,7 @@ const (
 	// secondChance is how long a silent endpoint is kept after its rail has
 	// answered. It covers two retransmissions at the default ACK timeout.
 	secondChance = 1200 * time.Millisecond
-	holdWait     = time.Second // for operations to end before a return
+	holdWait     = 1500 * time.Millisecond // for operations to end before a return
 
 	// A peer whose device answers is dead if, for this long, nothing listens at
 	// its port for resuming, or for a listener no resume comes. A device that has
@@ -186,16 +186,22 @@ func (c *conn) tryReturn(ctx context.Context) {
 	r := &c.resume
 	ranking := r.ranking()
 	for _, i := range ranking[:slices.Index(ranking, r.rail)] {
-		rail := r.rails[i]
-		var well time.Duration
-		if c.unlocked(func() { well = r.resumer.wellFor(ctx, rail) }); well < r.failback.holdDown() || r.wish != wishReturn {
+		rail, holdDown := r.rails[i], r.failback.holdDown()
+		well := c.operations.MayReturn // the rail was left for no fault
+		if !well {
+			c.unlocked(func() { well = r.resumer.wellFor(ctx, rail) >= holdDown })
+		}
+		if !well || r.wish != wishReturn {
 			continue
 		}
 		if s, err := c.dialRail(ctx, i, lastAttempt); err == nil {
 			c.hold()
 			c.transmit()
-			c.pause(ctx, holdWait, func() bool { return c.moving.peerIdle && c.operations.Idle() || !c.Ready() })
-			c.adopt(ctx, s)
+			if c.pause(ctx, holdWait, func() bool { return c.moving.peerIdle && c.idle() || !c.Ready() }) {
+				c.adopt(ctx, s)
+			} else {
+				s.ep.Abandon() // moving now would leave writes in doubt
+			}
 			break
 		}
 	}
@@ -292,7 +298,10 @@ func (f *failback) moved(from, to int) {
 func (c *conn) tickResume() {
 	r := &c.resume
 	c.moving.holdLeft = max(c.moving.holdLeft-1, 0)
-	c.operations.ForgetKeys()
+	c.operations.Forget()
+	c.tickReturn()
+	c.striping.rest = max(c.striping.rest-1, 0)
+	c.openStripes()
 	if r.failback.seconds++; r.failback.seconds%returnCheck == 0 && c.Ready() && r.rank(r.rail) > 0 {
 		c.request(wishReturn)
 	}

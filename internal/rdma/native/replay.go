@@ -55,14 +55,20 @@ func (c *conn) dropFormerWindow() {
 	}
 }
 
-// detach forgets what belonged to a queue pair that has been destroyed. The
-// windows keep their places and sizes but lose their keys, so only Data fills them.
-func (c *conn) detach() {
+// interrupt takes back the operations that were posted on a queue pair that has been destroyed.
+func (c *conn) interrupt() {
 	var pieces []onesided.Piece
 	for r, ok := c.queue.Pop(c.queue.Newest()); ok; r, ok = c.queue.Pop(c.queue.Newest()) {
 		pieces = append(pieces, r.piece)
 	}
 	c.operations.Interrupt(pieces)
+}
+
+// detach forgets what belonged to a queue pair that has been destroyed. The
+// windows keep their places and sizes but lose their keys, so only Data fills them.
+func (c *conn) detach() {
+	c.interrupt()
+	c.inheritStripes()
 	tx, rx := &c.tx, &c.rx
 	c.DropWindow(tx.growth.staging, false)
 	tx.staging, tx.growth, tx.writes, tx.demand.rest = nil, growth{}, 0, 0

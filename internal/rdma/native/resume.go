@@ -18,18 +18,17 @@ import (
 // connection is suspended. The dialer dials a successor, each end destroys its old
 // queue pair, and each then tells the other what it has received, in a Resume frame.
 type resumption struct {
-	resumer    *Resumer // nil unless both ends have agreed to resume
-	ticket     ticket
-	epoch      uint32      // of the latest request
-	rails      []rail      // the dialer's, best first
-	rail       int         // the one in use
-	preferred  int         // the one that spread chose
-	usesMemory atomic.Bool // the connection is a Channel's
-	origin     rail        // the first endpoint's
-	noTCP      bool
-	release    func() // the listener's ports
-	device     atomic.Pointer[string]
-	moves      int
+	resumer   *Resumer // nil unless both ends have agreed to resume
+	ticket    ticket
+	epoch     uint32 // of the latest request
+	rails     []rail // the dialer's, best first
+	rail      int    // the one in use
+	preferred int    // the one that spread chose
+	origin    rail   // the first endpoint's
+	noTCP     bool
+	release   func() // the listener's ports
+	device    atomic.Pointer[string]
+	moves     int
 
 	detached   bool // the endpoint has finished, and none has taken its place
 	awaiting   bool // the endpoint is new, and the peer's Resume frame has not come
@@ -74,13 +73,18 @@ func (c *conn) beginResuming(resumer *Resumer) {
 	r.origin = rail{Route: Route{Engine: c.Engine(), Local: route.Local.Addr(), Remote: route.Remote.Addr()}, port: r.ticket.port}
 	if c.dialer {
 		r.rails, r.rail = resumer.railsFor(r.origin, &r.ticket)
-		r.preferred = resumer.spread(r.rails)
+		if c.railsAgreed {
+			r.preferred = resumer.spread(r.rails)
+		}
 	}
 	c.Carry(c, len(r.rails) > 1)
 }
 
 // Stopping implements rdma.Resumable.
-func (c *conn) Stopping() { c.salvage() }
+func (c *conn) Stopping() {
+	c.salvage()
+	c.endStripes()
+}
 
 // suspend handles the end of the present endpoint, and reports whether the
 // connection goes on.
@@ -143,6 +147,7 @@ func (c *conn) attach(s *successor) {
 	c.Endpoint, c.frames, c.epoch = s.ep, s.frames, s.epoch
 	c.startQueues(s.peer.receives, s.peer.beacon)
 	c.operations.PeerMoved, c.operations.NoAtomics = s.peer.place&placeHome == 0, s.peer.place&placeAdapter == 0
+	c.operations.MayReturn = s.chosen && c.railsAgreed
 	if c.dialer {
 		r.failback.moved(r.rank(r.rail), r.rank(s.rail))
 		r.rail = s.rail

@@ -2,17 +2,23 @@ package native
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"sync"
 	"syscall"
 	"testing"
 
+	"github.com/verbline/verbline/internal/channel"
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/rdma/tunnel"
+	"github.com/verbline/verbline/internal/region"
+	"github.com/verbline/verbline/internal/remote"
 	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/quota"
 )
 
 // pipes is a TCP network in memory.
@@ -141,8 +147,8 @@ func (r *resuming) pair() (a, b End) {
 	return a, b
 }
 
-// failQPs has a host's device stop all its queue pairs.
-func failQPs(h Host) {
+// failQueuePairs has a host's device stop all its queue pairs.
+func failQueuePairs(h Host) {
 	for _, qp := range h.Driver.QPs() {
 		h.Driver.Inject(verbs.AsyncEvent{Type: verbs.QPFatal, QP: qp})
 	}
@@ -157,4 +163,57 @@ func wantDevice(t *testing.T, want string, ends ...End) {
 			t.Fatalf("the connection is on %s, want %s", got, want)
 		}
 	}
+}
+
+// A channelEnd has a region of its own, and has attached the other end's.
+type channelEnd struct {
+	*channel.Channel
+	end     End
+	regions region.Registry
+	own     *region.Region
+	bytes   []byte
+	remote  remote.Part
+}
+
+// A channelPair is the dialer's end of a Channel, and then the listener's.
+type channelPair [2]channelEnd
+
+func (r *resuming) channels(t *testing.T, regionSize int) *channelPair {
+	p := new(channelPair)
+	p[0].end, p[1].end = r.pair()
+	var made [2]func() error
+	for i := range p {
+		e := &p[i]
+		made[i] = Start(func() (err error) {
+			config := channel.Config{MaxMessageSize: 1 << 20, EagerLimit: 4096, MaxFragSize: 64 << 10, Linger: Linger, Bare: e.end.Conn, Regions: &e.regions}
+			e.Channel, err = channel.New(t.Context(), e.end.Conn, config)
+			return err
+		})
+	}
+	Check(t, errors.Join(made[0](), made[1]()))
+	for i := range p {
+		e, holder := &p[i], &p[1-i]
+		payer := quota.NewRoot()
+		Check(t, payer.Register("shm", quota.SharedBytes))
+		var err error
+		e.own, err = e.regions.New(regionSize, region.ReadWrite, payer)
+		Check(t, err)
+		t.Cleanup(func() { Check(t, e.own.Close()) })
+		handle, err := e.own.Handle(region.ReadWrite)
+		Check(t, err)
+		e.bytes = e.own.Bytes()
+		holder.remote, err = holder.Attach(t.Context(), handle)
+		Check(t, err)
+	}
+	return p
+}
+
+// move reads or writes the first bytes of the other end's region, in place in this end's.
+func (e *channelEnd) move(ctx context.Context, verb link.Verb, size int) error {
+	return remote.Transfer(ctx, e.remote, verb, []remote.Range{{Bytes: e.bytes[:size]}})
+}
+
+func (e *channelEnd) add(ctx context.Context, offset int64) error {
+	_, err := e.remote.Atomic(ctx, region.Access{Verb: link.FetchAdd, Offset: offset, Operand: 1})
+	return err
 }

@@ -5,30 +5,22 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"flag"
 	"io"
-	"math/rand/v2"
 	"net/netip"
 	"os"
-	"strconv"
-	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/verbline/verbline/internal/channel"
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/rdma/tunnel"
-	"github.com/verbline/verbline/internal/region"
 	"github.com/verbline/verbline/internal/report"
 	. "github.com/verbline/verbline/internal/testkit/rdmatest"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
 	"github.com/verbline/verbline/internal/verbs/softroce"
 	"github.com/verbline/verbline/internal/verbs/softroce/wire"
-	"github.com/verbline/verbline/internal/wait"
 	"github.com/verbline/verbline/quota"
 )
 
@@ -87,7 +79,7 @@ func TestCloseDuringAnOutage(t *testing.T) {
 		c, _ := w.pair()
 		w.Network.Blackhole(w.Server.Addr, true)
 		Write(t, a, Pattern()[:100<<10])
-		failQPs(w.Client)
+		failQueuePairs(w.Client)
 		Pass(time.Second)
 		began := time.Now()
 		if Check(t, c.Close()); time.Since(began) > 50*time.Millisecond {
@@ -148,7 +140,7 @@ func TestDialerFindsThatNobodyListens(t *testing.T) {
 		a, _ := w.pair()
 		w.Server.Protocols[0].(Protocol).Resumer.Close()
 		began := time.Now()
-		failQPs(w.Server)
+		failQueuePairs(w.Server)
 		if WantError(t, ReadError(a), syscall.ECONNRESET); time.Since(began) > time.Second {
 			t.Errorf("it took %v", time.Since(began))
 		}
@@ -282,6 +274,47 @@ func TestOperationsAcrossAMove(t *testing.T) {
 	}
 }
 
+func TestContextEndsAnOperationOnAPausedLink(t *testing.T) {
+	for _, verb := range []link.Verb{link.Read, link.Write} {
+		simulateResuming(t, resumeOptions{}, func(t *testing.T, w *resuming) {
+			p := w.channels(t, 4<<20)
+			copy(p[1].bytes, Pattern())
+			w.Network.Blackhole(w.Server.Addr, true)
+			time.AfterFunc(2*time.Second, func() { failQueuePairs(w.Client) })
+			for _, want := range []time.Duration{2 * time.Second, time.Second} { // in flight, and then never posted
+				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+				defer cancel()
+				began := time.Now()
+				WantError(t, p[0].move(ctx, verb, 4<<20), context.DeadlineExceeded)
+				if took := time.Since(began); took < want || took > want+100*time.Millisecond {
+					t.Errorf("the call took %v, want %v", took, want)
+				}
+			}
+			w.Network.Blackhole(w.Server.Addr, false)
+			Check(t, p[0].add(t.Context(), 4<<20-8))
+			if p[0].bytes[1000] != 0 || p[1].bytes[1000] != Pattern()[1000] {
+				t.Error("the operation went on after its call had returned")
+			}
+		})
+	}
+}
+
+func TestReturnWaitsForASlowWrite(t *testing.T) {
+	simulateResuming(t, resumeOptions{rails: true}, func(t *testing.T, w *resuming) {
+		a, b := w.pair()
+		_, remote := Register(t, b, 8<<20, link.PeerWrite)
+		_, local := Register(t, a, 8<<20, 0)
+		w.Client.Driver.SetPort(false)
+		Exchange(t, a, b)
+		w.Client.Driver.SetPort(true)
+		Pass(firstHoldDown)
+		w.Network.SetFaults(simnet.Faults{Rate: 800 << 10}) // so that the write lasts for 10 s
+		Check(t, Operate(a, link.Operation{Verb: link.Write, Local: local, Remote: remote.Key(), Length: 8 << 20})())
+		Pass(time.Minute)
+		wantDevice(t, "soft0", a, b)
+	})
+}
+
 func TestLateWriteOfAnOldLinkLandsNowhere(t *testing.T) {
 	simulateResuming(t, resumeOptions{}, func(t *testing.T, w *resuming) {
 		a, b := w.pair()
@@ -291,178 +324,13 @@ func TestLateWriteOfAnOldLinkLandsNowhere(t *testing.T) {
 		w.Network.SetFaults(simnet.Faults{Delay: 3 * time.Second})
 		write := Operate(a, link.Operation{Verb: link.Write, Local: local, Remote: remote.Key(), Length: 1})
 		w.Network.SetFaults(simnet.Faults{})
-		failQPs(w.Client)
+		failQueuePairs(w.Client)
 		WantError(t, write(), link.ErrOutcomeUnknown)
 		Pass(5 * time.Second)
 		if Exchange(t, a, b); theirs[0] != 0 {
 			t.Error("the write landed after its call had returned")
 		}
 	})
-}
-
-// A cutter loses everything after a random number of packets, in one direction or
-// both, and then fails the queue pairs of one host.
-type cutter struct {
-	mu     sync.Mutex
-	left   int
-	lossy  netip.Addr // loses its packets; the zero value is everybody
-	armed  bool
-	struck wait.Signal
-	after  map[frameKind]int // cuts that directly followed each kind of frame
-	target frameKind         // if set, cuts after the next of these
-}
-
-func (c *cutter) filter(from, _ netip.Addr, p *wire.Packet) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case !c.armed:
-		return true
-	case c.left < 0:
-		return p.Opcode == wire.Datagram || c.lossy.IsValid() && from != c.lossy
-	}
-	var kind frameKind
-	if p.Opcode == wire.SendOnly {
-		kind = frameKind(p.Payload[0])
-	}
-	if c.left--; c.left >= 0 && (kind == 0 || kind != c.target) {
-		return true
-	}
-	c.left = -1
-	c.after[kind]++
-	c.struck.Notify()
-	return c.after[kind]%2 == 0 // the frame itself is lost half of the time
-}
-
-func (c *cutter) run(ctx context.Context, w *resuming, seed uint64, cuts *atomic.Int32) {
-	random := rand.New(rand.NewPCG(seed, 3))
-	hosts := []Host{w.Client, w.Server}
-	for ctx.Err() == nil {
-		c.mu.Lock()
-		c.armed, c.left, c.target, c.lossy = true, random.IntN(2<<random.IntN(8)), frameKind(random.IntN(int(frameKey))), netip.Addr{}
-		if random.IntN(2) == 0 {
-			c.lossy = hosts[random.IntN(2)].Addr // so that only acknowledgements are lost, too
-		}
-		c.mu.Unlock()
-		if c.struck.Wait(ctx) == nil {
-			time.Sleep(time.Duration(random.IntN(300)) * time.Microsecond)
-			failQPs(hosts[random.IntN(2)])
-			cuts.Add(1)
-		}
-		c.mu.Lock()
-		c.armed = false
-		c.mu.Unlock()
-	}
-}
-
-var cutCount = flag.Int("cuts", 1000, "how often the resume tests cut the link")
-
-// Each round carries both streams and both kinds of control traffic from the
-// accept to the close, while the link is cut again and again.
-func TestStreamsSurviveCuts(t *testing.T) {
-	var cuts atomic.Int32
-	after := map[frameKind]int{}
-	for seed := uint64(0); int(cuts.Load()) < *cutCount && !t.Failed(); seed++ {
-		o := resumeOptions{Options: Profiles[[]string{"best", "best", "depth 4", "different"}[seed%4]]}
-		simulateResuming(t, o, func(t *testing.T, w *resuming) {
-			a := w.Client.MustDial(t, w.Listener.Addr())
-			taken := <-w.Listener.Accepted()
-			w.Network.SetFaults(simnet.Faults{Delay: 50 * time.Microsecond})
-			c := &cutter{struck: wait.NewSignal(), after: after}
-			w.Network.SetFilter(c.filter)
-			ctx, stop := context.WithCancel(t.Context())
-			var cutting, traffic sync.WaitGroup
-			cutting.Go(func() { c.run(ctx, w, seed, &cuts) })
-			Pass(0)
-			b := NewEnd(t, taken.Link, taken.Addrs)
-			data := Pattern()[seed:][:600<<10]
-			for i, ends := range [][2]End{{a, b}, {b, a}} {
-				var boundaries sync.Map
-				traffic.Go(func() {
-					commitAtRandom(t, inner(ends[0]), data, 2*seed+uint64(i), &boundaries)
-					if err := ends[0].Link.CloseWrite(); err != nil {
-						t.Error(err)
-					}
-				})
-				traffic.Go(func() {
-					peekAtRandom(t, inner(ends[1]), data, 2*seed+uint64(i), &boundaries)
-					if err := ReadError(ends[1]); !errors.Is(err, io.EOF) {
-						t.Errorf("the stream ends with %v", err)
-					}
-				})
-				traffic.Go(func() { sendControls(t, ends[0]) })
-				traffic.Go(func() { receiveControls(t, ends[1]) })
-			}
-			traffic.Wait()
-			if err := a.Close(); err != nil || !a.Link.Accepted() || t.Failed() {
-				t.Errorf("seed %d: Close gives %v, and Accepted %v", seed, err, a.Link.Accepted())
-			}
-			stop()
-			cutting.Wait()
-		})
-	}
-	for kind := frameAck; kind <= frameSwitched; kind++ {
-		if after[kind] == 0 && kind != frameDeclined && *cutCount >= 10000 {
-			t.Errorf("no cut followed a frame of kind %d: %v", kind, after)
-		}
-	}
-}
-
-func TestChannelSurvivesCuts(t *testing.T) {
-	simulateResuming(t, resumeOptions{}, func(t *testing.T, w *resuming) {
-		a, b := w.pair()
-		ctx, stop := context.WithCancel(t.Context())
-		var channels [2]*channel.Channel
-		var registries [2]region.Registry
-		var both, cutting sync.WaitGroup
-		for i, e := range []End{a, b} {
-			both.Go(func() {
-				var err error
-				config := channel.Config{MaxMessageSize: 1 << 20, EagerLimit: 4096, MaxFragSize: 64 << 10, Linger: Linger, Bare: e.Conn, Regions: &registries[i]}
-				if channels[i], err = channel.New(ctx, e.Conn, config); err != nil {
-					t.Error(err)
-				}
-			})
-		}
-		both.Wait()
-		var cuts atomic.Int32
-		c := &cutter{struck: wait.NewSignal(), after: map[frameKind]int{}}
-		w.Network.SetFaults(simnet.Faults{Delay: 50 * time.Microsecond})
-		w.Network.SetFilter(c.filter)
-		cutting.Go(func() { c.run(ctx, w, 1, &cuts) })
-		defer cutting.Wait()
-		defer stop()
-		random := rand.New(rand.NewPCG(1, 4))
-		for i := 0; int(cuts.Load()) < *cutCount; i++ {
-			message := Pattern()[i%1000:][:random.IntN(1<<random.IntN(18))]
-			sent := Start(func() error { return channels[i%2].Send(ctx, message) })
-			got, err := channels[1-i%2].Recv(ctx, nil)
-			if Check(t, errors.Join(err, sent())); !bytes.Equal(got, message) {
-				t.Fatalf("message %d has %d bytes that are not the %d sent", i, len(got), len(message))
-			}
-		}
-	})
-}
-
-const controlCount = 300 // more than the totals in a Resume frame count to
-
-func sendControls(t *testing.T, e End) {
-	for i := range controlCount {
-		if err := e.Fabric().SendControl(t.Context(), []byte(strconv.Itoa(i))); err != nil {
-			t.Error(err)
-			return
-		}
-	}
-}
-
-func receiveControls(t *testing.T, e End) {
-	var message [link.MaxControl]byte
-	for i := range controlCount {
-		if n, err := e.Fabric().ReceiveControl(t.Context(), &message); err != nil || string(message[:n]) != strconv.Itoa(i) {
-			t.Errorf("control message %d is %q, %v", i, message[:n], err)
-			return
-		}
-	}
 }
 
 // takeover sends a request to the port for resuming, and returns the answer.
@@ -480,7 +348,7 @@ func TestNobodyElseCanResume(t *testing.T) {
 			}
 			return true
 		})
-		failQPs(w.Client)
+		failQueuePairs(w.Client)
 		Exchange(t, a, b)
 		w.Network.SetFilter(nil)
 		ticket, live := inner(a).resume.ticket, w.Server.Driver.Live()
@@ -525,7 +393,7 @@ func TestFalsePositionsAreRefused(t *testing.T) {
 			inner(a).Lock()
 			lie(inner(a))
 			inner(a).Unlock()
-			failQPs(w.Client)
+			failQueuePairs(w.Client)
 			WantError(t, ReadError(b), syscall.EPROTO, words)
 		})
 	}
@@ -549,7 +417,7 @@ func TestPeerThatDoesNotResume(t *testing.T) {
 				ports := w.Server.Driver.Listeners()
 				a, b := w.pair()
 				Transfer(t, a, b, 1<<20)
-				failQPs(w.Client)
+				failQueuePairs(w.Client)
 				if WantError(t, ReadError(b), syscall.ECONNRESET); w.Server.Driver.Listeners() != ports || len(w.tcp.listeners) > 0 {
 					t.Error("a port for resuming was opened")
 				}

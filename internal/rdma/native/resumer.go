@@ -197,7 +197,10 @@ func (r *Resumer) listen(key portKey) (*port, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	r.tasks.Go(func() {
 		tunnel.Serve(ctx, l, r.config.Engine,
-			func(hello []byte) bool { return r.admit(hello) != nil },
+			func(hello []byte) bool {
+				c, stripe := r.admit(hello)
+				return c != nil && !stripe
+			},
 			func(e *rdma.Engine) *rdma.Listener { return r.listenOn(e, tunnel.Remote, true) })
 	})
 	return &port{number: bound.Port(), close: cancel}, nil
@@ -205,9 +208,12 @@ func (r *Resumer) listen(key portKey) (*port, error) {
 
 func (r *Resumer) listenOn(e *rdma.Engine, at netip.AddrPort, tcp bool) *rdma.Listener {
 	return e.Listen(nil, at, rdma.ListenOptions{Resume: func(private []byte) (rdma.Protocol, error) {
-		c := r.admit(private)
-		if c == nil {
+		c, stripe := r.admit(private)
+		if c == nil || stripe && tcp {
 			return resumeProtocol{}, errUnknownConnection
+		}
+		if stripe {
+			return stripeProtocol{c: c}, nil
 		}
 		c.Lock()
 		defer c.Unlock()
@@ -218,33 +224,39 @@ func (r *Resumer) listenOn(e *rdma.Engine, at netip.AddrPort, tcp bool) *rdma.Li
 	}})
 }
 
-// admit returns the connection that a request proves the right to resume, or nil.
-// No request is good twice.
-func (r *Resumer) admit(request []byte) *conn {
+// admit returns the connection that a request proves the right to resume, or with
+// stripe to add a stripe to. Otherwise it returns nil. No request is good twice.
+func (r *Resumer) admit(request []byte) (_ *conn, stripe bool) {
 	g, err := parseResumeGreeting(request)
 	if err != nil {
-		return nil
+		return nil, false
 	}
 	r.mu.Lock()
 	c := r.accepted[g.number]
 	r.mu.Unlock()
 	if c == nil {
-		return nil
+		return nil, false
 	}
 	c.Lock()
 	defer c.Unlock()
-	state := &c.resume
-	if !state.ticket.signed(macRequest, request[:requestSize]) || g.epoch <= state.epoch || state.err != nil || !c.committed {
-		return nil
+	state, latest := &c.resume, &c.resume.epoch
+	if stripe = g.place&placeStripe != 0; stripe {
+		latest = &c.striping.number
 	}
-	state.epoch, state.hungUp = g.epoch, false
+	if !state.ticket.signed(macRequest, request[:requestSize]) || g.epoch <= *latest || state.err != nil || !c.committed || stripe && !c.railsAgreed {
+		return nil, false
+	}
+	if *latest = g.epoch; stripe {
+		return c, true
+	}
+	state.hungUp = false
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.requests) >= maxRemembered {
 		clear(r.requests)
 	}
 	r.requests[state.origin.Remote] = time.Now()
-	return c
+	return c, false
 }
 
 // sinceRequestFrom returns how long ago a dialer at addr last resumed any

@@ -4,8 +4,12 @@ import "slices"
 
 // A dialer's connections prefer its RDMA rails in turn. Each begins on the address
 // that was dialed, and goes to its own rail as it would return there after a
-// failure, so a short connection never moves. One that uses remote memory prefers
-// its first rail, because atomics run only on the device that it began on.
+// failure, so a short connection never moves. Atomics run only on the device
+// that a connection began on, so the first one brings it back there for good. So
+// does memory that cannot be pinned on the other device.
+
+// returnSeconds is how long such an operation waits for the first rail.
+const returnSeconds = 3
 
 // spread picks the rail that a new connection prefers.
 func (r *Resumer) spread(rails []rail) int {
@@ -19,12 +23,38 @@ func (r *Resumer) spread(rails []rail) int {
 	return int((r.spreads.Add(1) - 1) % uint32(n))
 }
 
+// queueReturn acts on an operation that needs the first rail. It reports whether it queued a frame.
+func (c *conn) queueReturn() bool {
+	if !c.operations.NeedsHome() || c.moving.returning > 0 {
+		return false
+	}
+	if c.returnToFirstRail(); !c.dialer {
+		c.queueFrame(header{kind: frameWish, length: wishForFirstRail})
+	}
+	return !c.dialer
+}
+
+// returnToFirstRail makes that rail the preferred one. A connection that had left
+// it only in order to spread goes back with no hold-down.
+func (c *conn) returnToFirstRail() {
+	c.resume.preferred, c.moving.returning = 0, max(c.moving.returning, 1)
+	if c.operations.MayReturn {
+		c.request(wishReturn)
+	}
+}
+
+// tickReturn runs once a second. It tries the return again, or stops waiting for it.
+func (c *conn) tickReturn() {
+	if m := &c.moving; m.returning > 0 && c.operations.MayReturn {
+		m.returning++
+		c.operations.MayReturn = m.returning <= returnSeconds+1
+		c.returnToFirstRail()
+	}
+}
+
 // ranking returns the indices of a dialer's rails, best first.
 func (r *resumption) ranking() []int {
 	order := []int{r.preferred}
-	if r.usesMemory.Load() {
-		order[0] = 0
-	}
 	for i := range r.rails {
 		if i != order[0] {
 			order = append(order, i)

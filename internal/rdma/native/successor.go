@@ -50,11 +50,12 @@ type successor struct {
 	epoch  uint32
 	peer   resumeGreeting
 	first  []byte // on the listener, the dialer's Resume frame
+	chosen bool   // see placeChosen
 	ended  bool
 	tunnel *sharedTunnel // is released when the endpoint has finished
 }
 
-func (s *successor) carries() bool { return s.conn.Endpoint == s.ep }
+func (s *successor) carries() bool { return s.Endpoint == s.ep }
 
 // Reset and Free end only the endpoint. A listener calls them when it closes.
 func (s *successor) Reset() { s.ep.Reset() }
@@ -66,37 +67,56 @@ func (s *successor) Prepare() (_ *rdma.Memory, err error) {
 }
 
 func (s *successor) Greeting() []byte {
-	r, device := &s.resume, s.ep.Device()
-	purpose := byte(macReply)
-	if s.ep.Dialed() {
+	var place uint8
+	if r := &s.resume; s.ep.Dialed() {
 		r.epoch++
-		s.epoch, purpose = r.epoch, macRequest
+		s.epoch, s.chosen = r.epoch, r.wish == wishReturn && r.rail == 0 && !r.detached
 	}
-	_, receives, _ := s.ep.Depths()
-	g := resumeGreeting{receives: uint8(receives), mtu: greetingMTU(s.ep), number: r.ticket.number, epoch: s.epoch}
+	if s.chosen {
+		place = placeChosen
+	}
+	return s.greet(s.ep, s.epoch, place)
+}
+
+// greet returns the private data of a further endpoint of the connection.
+func (c *conn) greet(ep *rdma.Endpoint, epoch uint32, place uint8) []byte {
+	device, purpose := ep.Device(), byte(macReply)
+	if ep.Dialed() {
+		purpose = macRequest
+	}
+	_, receives, _ := ep.Depths()
+	g := resumeGreeting{receives: uint8(receives), mtu: greetingMTU(ep), place: place, number: c.resume.ticket.number, epoch: epoch}
 	g.beacon, _ = device.Beacon()
-	if device == s.home {
+	if device == c.home {
 		g.place |= placeHome
 	}
-	if device.Name == s.home.Name {
+	if device.Name == c.home.Name {
 		g.place |= placeAdapter
 	}
-	return g.encode(&r.ticket, purpose)
+	return g.encode(&c.resume.ticket, purpose)
+}
+
+// checkGreeting reads the peer's answer to greet, or on a listener a request that has been admitted.
+func (c *conn) checkGreeting(ep *rdma.Endpoint, private []byte, epoch uint32) (resumeGreeting, error) {
+	peer, err := parseResumeGreeting(private)
+	switch {
+	case err != nil:
+	case ep.Device().IWARP():
+		err = errors.New("a connection does not resume on iWARP")
+	case c.resume.err != nil:
+		err = errUnknownConnection
+	case ep.Dialed() && (peer.epoch != epoch || !c.resume.ticket.signed(macReply, private[:requestSize])):
+		err = errors.New("the answer to a resume is not from the connection's listener")
+	}
+	return peer, err
 }
 
 func (s *successor) Agree(private []byte) (mtu int, err error) {
-	if s.peer, err = parseResumeGreeting(private); err != nil {
+	if s.peer, err = s.checkGreeting(s.ep, private, s.epoch); err != nil {
 		return 0, err
 	}
 	r := &s.resume
-	switch {
-	case s.ep.Device().IWARP():
-		return 0, errors.New("a connection does not resume on iWARP")
-	case r.err != nil:
-		return 0, errUnknownConnection
-	case s.ep.Dialed() && (s.peer.epoch != s.epoch || !r.ticket.signed(macReply, private[:requestSize])):
-		return 0, errors.New("the answer to a resume is not from the connection's listener")
-	}
+	s.chosen = s.peer.place&placeChosen != 0 // the reply repeats it
 	s.epoch = s.peer.epoch
 	r.candidates[s] = struct{}{}
 	for other := range r.candidates {

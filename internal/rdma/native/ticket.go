@@ -17,6 +17,7 @@ const (
 	resumeMagic = "VBLM"
 	requestSize = tunnel.HelloSize
 	macSize     = 16
+	joinSize    = 4 + macSize
 	ticketSize  = 28
 	railSize    = 18
 	maxRails    = 7
@@ -25,6 +26,7 @@ const (
 	macRequest = 'Q'
 	macReply   = 'R'
 	macFrame   = 'F'
+	macJoin    = 'J'
 )
 
 var errUnknownConnection = errors.New("the request is not from the dialer of an open connection")
@@ -77,6 +79,8 @@ func (t *ticket) signed(purpose byte, b []byte) bool {
 const (
 	placeHome    = 1 << iota // the sender is on the opening of the device that it began on
 	placeAdapter             // it is on that adapter, perhaps opened afresh
+	placeChosen              // the dialer leaves the first rail only in order to spread
+	placeStripe              // the queue pair is to be a stripe, and epoch is its number
 )
 
 // A resumeGreeting is the private data of a request to resume, and of its reply.

@@ -36,6 +36,9 @@ func (c *conn) transmit() {
 	}
 	c.refill()
 	for c.operations.Waiting() && !c.tx.closing && !c.holdsOperations() && c.queue.Room() > 1 {
+		if c.handOver() {
+			continue
+		}
 		piece, work, ok := c.operations.Next(c.keepalive.due)
 		if !ok {
 			break
@@ -93,7 +96,7 @@ func (c *conn) queueOther() bool {
 		c.queueFrame(header{kind: frameClose})
 		// On iWARP a send completes when it has left. Only an answer proves arrival.
 		c.keepalive.due = c.iwarp
-	case c.queueMoving():
+	case c.queueMoving(), c.railsAgreed && (c.queueStriping() || c.queueReturn()):
 	case tx.switchDue && tx.posted == tx.start:
 		tx.switchDue = false
 		h := header{kind: frameSwitch}

@@ -68,16 +68,18 @@ func (d Domain) Register(mem []byte, rights link.Rights) (link.Registration, err
 }
 
 // KeyOn returns the key on device of the registration that has key at home. It may block.
-func (d Domain) KeyOn(device *rdma.Device, key link.Key) (link.Key, error) {
+func (d Domain) KeyOn(device *rdma.Device, key link.Key) (link.Key, Translation) {
 	r, ok := exposed.Load(exposedKey{d, key})
 	if !ok {
-		return link.Key{}, errNotRegistered
+		return link.Key{}, Revoked
 	}
-	memory, err := r.(*registration).pinOn(device)
-	if err != nil {
-		return link.Key{}, err
+	switch memory, err := r.(*registration).pinOn(device); {
+	case err == nil:
+		return memory.Key(), Found
+	case errors.Is(err, errNotRegistered):
+		return link.Key{}, Revoked
 	}
-	return memory.Key(), nil
+	return link.Key{}, NotPinned
 }
 
 func (r *registration) pin(device *rdma.Device) (*rdma.Memory, error) {

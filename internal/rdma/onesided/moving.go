@@ -1,8 +1,10 @@
 package onesided
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"syscall"
 
@@ -12,7 +14,20 @@ import (
 // maxKeys bounds the keys that a queue remembers for a peer that is not at home.
 const maxKeys = 1024
 
-var errKeyUnknown = fmt.Errorf("the peer's memory was revoked, or cannot be pinned on the device that it uses now: %w", syscall.EACCES)
+// A Translation is the owner's answer when it is asked for a key on its present device.
+type Translation uint8
+
+// The answers.
+const (
+	Revoked Translation = iota
+	Found
+	NotPinned
+)
+
+var (
+	errRevoked   = fmt.Errorf("the peer's memory was revoked: %w", syscall.EACCES)
+	errNotPinned = fmt.Errorf("the peer cannot pin its memory on the device that it uses now: %w", syscall.EACCES)
+)
 
 // Away is what a Queue needs while either end of its connection is on another
 // device than its first.
@@ -20,55 +35,93 @@ type Away struct {
 	// PeerMoved says that the peer's keys must be translated, and NoAtomics that
 	// the peer is not on the adapter which granted them.
 	PeerMoved, NoAtomics bool
+	// MayReturn says that the first rail is thought to work. An operation that needs
+	// it then waits, and does not fail.
+	MayReturn bool
 	// Background runs work without the session's lock, and then done with it.
 	Background func(work, done func())
 }
 
-// moving is a Queue's state across the queue pairs of one connection.
-type moving struct {
-	keys    map[link.Key]link.Key // the peer's, at home and on its present device
-	asking  bool                  // the peer has been asked for the key of the first operation
-	wanted  bool                  // it has yet to be asked
-	pinning bool                  // the first operation's local memory is being pinned
-	doubted []*link.Operation     // were in flight when the last queue pair failed
+// A remoteName tells apart two registrations of the peer's that have had the same key.
+type remoteName struct {
+	key        link.Key
+	attachment uint64
 }
 
-// resolve reports whether the first operation has what it needs on the present
-// devices. If not, it has that fetched, or else ends the operation and reports ended.
-func (q *Queue) resolve(op *link.Operation) (remote link.Key, ok, ended bool) {
-	local := op.Local.(*registration)
+// A refusal is why memory at one end cannot be used on the present device.
+type refusal struct {
+	local  *registration
+	remote remoteName
+	err    error
+}
+
+// moving is a Queue's state on one queue pair, apart from doubted.
+type moving struct {
+	keys      map[remoteName]link.Key // the peer's, on its present device
+	asked     remoteName
+	asking    bool // the peer has been asked for that key
+	wanted    bool // it has yet to be asked
+	pinning   bool // local memory is being pinned
+	refused   refusal
+	needsHome bool
+	doubted   []*link.Operation // were in flight when the last queue pair failed
+}
+
+// prepare reports whether op has what it needs on the present devices. If not, it
+// has that fetched, or returns why it cannot be had.
+func (q *Queue) prepare(op *link.Operation) (remote link.Key, ok bool, err error) {
+	local, name := op.Local.(*registration), remoteName{op.Remote, op.Attachment}
 	remote, known := op.Remote, true
 	if q.PeerMoved {
-		remote, known = q.keys[op.Remote]
+		remote, known = q.keys[name]
 	}
-	switch atomic := op.Verb == link.FetchAdd || op.Verb == link.CompareSwap; {
+	switch pinned := local.on(q.Device) != nil; {
+	case (op.Verb == link.FetchAdd || op.Verb == link.CompareSwap) && (q.NoAtomics || !q.Device.Limits.Atomics):
+		err = link.ErrAtomicsUnavailable
+	case known && pinned:
+		ok = true
+	case !pinned && q.refused.local == local, !known && q.refused.remote == name:
+		err = q.refused.err
 	case q.asking || q.wanted || q.pinning:
-	case atomic && (q.NoAtomics || !q.Device.Limits.Atomics):
-		q.endFirst(link.ErrAtomicsUnavailable)
-		return remote, false, true
-	case local.on(q.Device) == nil:
-		var err error
-		device := q.Device
-		q.pinning = true
-		q.Background(func() { _, err = local.pinOn(device) }, func() {
-			if q.pinning = false; err != nil {
-				q.endFirst(err)
-			}
-		})
-	case !known:
-		q.wanted = true
+	case !pinned:
+		q.pin(local)
 	default:
-		return remote, true, false
+		q.asked, q.wanted = name, true
 	}
-	return remote, false, false
+	return remote, ok, err
 }
 
-// endFirst ends the first operation, of which nothing is on the send queue.
-func (q *Queue) endFirst(err error) {
-	q.waiting[q.first].Done(err)
-	q.waiting[q.first] = nil
-	q.first, q.offset = q.first+1, 0
+func (q *Queue) pin(local *registration) {
+	var err error
+	device := q.Device
+	q.pinning = true
+	q.Background(func() { _, err = local.pinOn(device) }, func() {
+		if q.pinning = false; err != nil {
+			q.refused = refusal{local: local, err: err}
+		}
+	})
 }
+
+// resolve returns the first operation if it can be posted, and the key to use. It
+// ends those before it that never can.
+func (q *Queue) resolve() (*link.Operation, link.Key) {
+	for q.Waiting() {
+		remote, ok, err := q.prepare(q.waiting[q.first])
+		if ok {
+			return q.waiting[q.first], remote
+		}
+		worksAtHome := err != nil && !errors.Is(err, errRevoked)
+		if q.needsHome = q.needsHome || worksAtHome; err == nil || worksAtHome && q.MayReturn {
+			break
+		}
+		q.removeFirst().Done(err)
+	}
+	return nil, link.Key{}
+}
+
+// NeedsHome reports whether an operation has been impossible on this queue pair's
+// devices: an atomic, or one whose memory cannot be pinned there.
+func (q *Queue) NeedsHome() bool { return q.needsHome }
 
 // WantsKey reports whether the session should ask the peer for the key that Ask returns.
 func (q *Queue) WantsKey() bool { return q.wanted }
@@ -76,31 +129,46 @@ func (q *Queue) WantsKey() bool { return q.wanted }
 // Ask returns the key that the peer is asked to translate.
 func (q *Queue) Ask() link.Key {
 	q.wanted, q.asking = false, true
-	return q.waiting[q.first].Remote
+	return q.asked.key
 }
 
 // Translated takes the peer's answer to Ask.
-func (q *Queue) Translated(key link.Key, found bool) error {
+func (q *Queue) Translated(key link.Key, answer Translation) error {
 	if !q.asking {
 		return errors.New("it translated a key unasked")
 	}
-	if q.asking = false; !found {
-		q.endFirst(errKeyUnknown)
-		return nil
+	switch q.asking = false; answer {
+	case Revoked:
+		q.refused = refusal{remote: q.asked, err: errRevoked}
+	case NotPinned:
+		q.refused = refusal{remote: q.asked, err: errNotPinned}
+	case Found:
+		if q.keys == nil || len(q.keys) >= maxKeys && !q.Begun() {
+			q.keys = map[remoteName]link.Key{}
+		}
+		q.keys[q.asked] = key
 	}
-	if q.keys == nil || len(q.keys) == maxKeys {
-		q.keys = map[link.Key]link.Key{}
-	}
-	q.keys[q.waiting[q.first].Remote] = key
 	return nil
 }
 
-// ForgetKeys drops the translations, since a device may use a revoked key again.
-// It keeps them while an operation is posted in part.
-func (q *Queue) ForgetKeys() {
-	if q.offset == 0 {
-		clear(q.keys)
+// Forget runs once a second. It lets what was refused be tried again. It also drops
+// the translations that belong to no attachment, since a device may use a revoked
+// key again, unless an operation is posted in part.
+func (q *Queue) Forget() {
+	if q.refused = (refusal{}); !q.Begun() {
+		maps.DeleteFunc(q.keys, func(name remoteName, _ link.Key) bool { return name.attachment == 0 })
 	}
+}
+
+// Withdraw implements link.Fabric.Withdraw for the queue's operations.
+func (q *Queue) Withdraw(op *link.Operation) bool {
+	i := slices.Index(q.waiting, op)
+	if i < 0 || i == q.first && q.Begun() {
+		return slices.Contains(q.doubted, op)
+	}
+	q.waiting = slices.Delete(q.waiting, i, i+1)
+	op.Done(context.Canceled)
+	return true
 }
 
 // Idle reports whether no operation is posted, in full or in part.
@@ -119,7 +187,7 @@ func (q *Queue) Interrupt(pieces []Piece) {
 		}
 	}
 	if q.Begun() {
-		posted, q.first = append(posted, q.waiting[q.first]), q.first+1
+		posted = append(posted, q.removeFirst())
 	}
 	for _, op := range posted {
 		if op.Verb == link.Read || op.Repeatable {

@@ -29,6 +29,9 @@ type Queue struct {
 	MaxFetches int          // the most READs and atomics at once that both devices allow
 
 	Resumable bool // so Operation.Posted is not called
+	// ConfirmWrites puts a READ behind each write. An adapter acknowledges a WRITE
+	// before it is in memory, which only requests through the same adapter cannot see.
+	ConfirmWrites bool
 	Away
 	moving
 
@@ -53,11 +56,15 @@ func (q *Queue) Start(op *link.Operation) error {
 	if err := q.check(op); err != nil {
 		return err
 	}
+	q.add(op)
+	return nil
+}
+
+func (q *Queue) add(op *link.Operation) {
 	if len(q.waiting) == cap(q.waiting) && q.first >= len(q.waiting)/2 {
 		q.waiting, q.first = slices.Delete(q.waiting, 0, q.first), 0
 	}
 	q.waiting = append(q.waiting, op)
-	return nil
 }
 
 func (q *Queue) check(op *link.Operation) error {
@@ -88,14 +95,12 @@ func (q *Queue) Waiting() bool { return q.first < len(q.waiting) }
 // Next returns the next request of a Waiting operation, if the limits allow one.
 // With probeDue it starts no READ or atomic, so that a keepalive gets its turn.
 func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
-	op := q.waiting[q.first]
-	remote, ok, ended := q.resolve(op)
-	for ended && q.Waiting() {
-		op = q.waiting[q.first]
-		remote, ok, ended = q.resolve(op)
+	op, remote := q.resolve()
+	if op == nil {
+		return p, work, false
 	}
 	p = Piece{op: op, length: 8, fetch: op.Verb != link.Write || q.confirm, last: true}
-	if !ok || q.pieces >= q.MaxPieces || q.bytes >= maxPostedBytes || p.fetch && (q.fetches >= q.MaxFetches || probeDue) {
+	if q.pieces >= q.MaxPieces || q.bytes >= maxPostedBytes || p.fetch && (q.fetches >= q.MaxFetches || probeDue) {
 		return p, work, false
 	}
 	work = verbs.SendRequest{
@@ -121,8 +126,8 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 	work.Local = op.Local.(*registration).on(q.Device).Buffer(int(op.LocalOffset)+int(q.offset), int(p.length))
 	if q.confirm {
 		work, q.confirm = q.beaconRead(), false
-	} else if p.last && !p.fetch && q.Device.IWARP() {
-		p.last, q.confirm = false, true // a WRITE completes there when it has left
+	} else if p.last && !p.fetch && (q.ConfirmWrites || q.Device.IWARP()) {
+		p.last, q.confirm = false, true // on iWARP, a WRITE completes when it has left
 	}
 	if p.fetch {
 		q.fetches++
@@ -132,8 +137,7 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 		if op.Posted != nil && !q.Resumable {
 			op.Posted()
 		}
-		q.waiting[q.first] = nil
-		q.first, q.offset = q.first+1, 0
+		q.removeFirst()
 	}
 	return p, work, true
 }

@@ -24,6 +24,7 @@ type Faults struct {
 	Corrupt   float64 // one bit flips
 	Delay     time.Duration
 	Spread    time.Duration // 1 ms if zero
+	Rate      int           // the most bytes that each device sends in a second, unless it is 0
 }
 
 // A Network joins devices in memory. It waits only on channels and timers, so

@@ -23,6 +23,7 @@ type port struct {
 	// Under the network's lock.
 	random *rand.Rand
 	inbox  inbox
+	busy   time.Time // until then, under Faults.Rate, it is sending earlier packets
 }
 
 func (p *port) Route(to netip.Addr) (int, error) {
@@ -75,6 +76,10 @@ func (p *port) send(f *frame, now time.Time) {
 	if !n.passes(f) || to == nil || len(to.inbox) >= maxInbox || happens(faults.Loss) {
 		n.recycle(f)
 		return
+	}
+	if faults.Rate > 0 {
+		now = now.Add(max(p.busy.Sub(now), 0) + time.Duration(len(f.data))*time.Second/time.Duration(faults.Rate))
+		p.busy = now
 	}
 	due := now.Add(faults.Delay)
 	if happens(faults.Duplicate) {
