@@ -49,7 +49,8 @@ func takeCensus(t *testing.T) census {
 	if err := errors.Join(err, err2); err != nil {
 		t.Fatal(err)
 	}
-	return census{runtime.NumGoroutine(), len(descriptors), bytes.Count(maps, []byte("memfd:")), bytes.Count(maps, []byte("\n")), memory.HeapAlloc}
+	segments := bytes.Count(maps, []byte("memfd:")) - bytes.Count(maps, []byte("memfd:verbline-table")) // each Node keeps its table of connections
+	return census{runtime.NumGoroutine(), len(descriptors), segments, bytes.Count(maps, []byte("\n")), memory.HeapAlloc}
 }
 
 // within allows for the runtime's threads and the pools, which follow the peak
@@ -129,7 +130,8 @@ type load struct {
 
 func TestSoak(t *testing.T) {
 	loads := []*load{{name: "lossy rdma", once: lossyFabric(t)}}
-	var nodes []*verbline.Node
+	nodes, once := cutFabric(t)
+	loads = append(loads, &load{name: "cut rdma", once: once})
 	for _, path := range []verbline.Path{verbline.PathSHM, verbline.PathRDMA, verbline.PathTCP} {
 		node, once := churn(t, path)
 		nodes, loads = append(nodes, node), append(loads, &load{name: path.String(), once: once})
@@ -197,7 +199,7 @@ func churn(t *testing.T, path verbline.Path) (*verbline.Node, func() error) {
 			}
 			running.Go(func() {
 				if i == 2 {
-					errs[i] = accessRemotely(ctx, node, a, b)
+					errs[i] = withRemote(ctx, node, node, a, b, func(r *verbline.Remote) error { return accessRemotely(ctx, r) })
 				} else {
 					errs[i] = echoPieces(ctx, a, b, i == 1, 1+rand.IntN(100))
 				}
@@ -219,14 +221,15 @@ func echoPieces(ctx context.Context, a, b net.Conn, messages bool, count int) er
 	return err
 }
 
-func accessRemotely(ctx context.Context, node *verbline.Node, a, b net.Conn) error {
+// withRemote makes a Channel of a and b, and gives use a Region of b's Node.
+func withRemote(ctx context.Context, holding, node *verbline.Node, a, b net.Conn, use func(*verbline.Remote) error) error {
 	var owning sync.WaitGroup
 	defer b.Close()
 	defer a.Close()
 	var owner *verbline.Channel
 	var ownerErr error
 	owning.Go(func() { owner, ownerErr = node.NewChannel(ctx, b, verbline.ChannelConfig{}) })
-	holder, err := node.NewChannel(ctx, a, verbline.ChannelConfig{})
+	holder, err := holding.NewChannel(ctx, a, verbline.ChannelConfig{})
 	if owning.Wait(); err != nil || ownerErr != nil {
 		return errors.Join(err, ownerErr)
 	}
@@ -245,6 +248,10 @@ func accessRemotely(ctx context.Context, node *verbline.Node, a, b net.Conn) err
 	if err != nil {
 		return err
 	}
+	return use(remote)
+}
+
+func accessRemotely(ctx context.Context, remote *verbline.Remote) error {
 	for range 10 {
 		want := piece(rand.Int())
 		got, offset := make([]byte, len(want)), rand.Int64N(int64(1<<20-len(want)+1))
