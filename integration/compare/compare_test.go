@@ -24,14 +24,14 @@ func TestMain(m *testing.M) { child.Main(m, main) }
 // One row of each kind that needs no other project's program. The figures are
 // not judged, only their presence.
 func TestMeasuresProfilesAndDraws(t *testing.T) {
-	const rows = `stream, 64 B round trip, to Unix|remote read|1 caller|one CPU, stream, rate|millisecond, CPU|^10 busy.*memory|beside 10 busy|idle, shm, memory|^dial|send, work requests`
+	const rows = `stream, 64 B round trip, to Unix|remote read|1 caller, rate|8 processes of 1 caller, p99|redis.*rate|one CPU, stream, rate|millisecond, CPU|^10 busy.*memory|beside 10 busy|idle, shm, memory|^dial|send, work requests`
 	dir := t.TempDir()
 	jsonFile, svgFile := filepath.Join(dir, "figures.json"), filepath.Join(dir, "chart.svg")
 	if err := command(t.Context(), []string{"-rows", rows, "-rounds", "1", "-length", "1ms", "-json", jsonFile}); err != nil {
 		t.Fatal(err)
 	}
 	rep, err := readReport(jsonFile, regexp.MustCompile(""))
-	if err != nil || len(rep.Rows) != 13 {
+	if err != nil || len(rep.Rows) != 17 {
 		t.Fatalf("%d rows, %v", len(rep.Rows), err)
 	}
 	for _, v := range rep.Rows {

@@ -29,21 +29,22 @@ type httpWork struct {
 	redial    bool          // each call has a new connection
 }
 
-func overHTTP(path verbline.Path, callers int) *trial { return httpWork{callers: callers}.over(path) }
-
-// over is a workload.
-func (h httpWork) over(path verbline.Path) *trial {
-	name := fmt.Sprintf("http %d", h.callers)
-	if h != (httpWork{callers: h.callers}) {
-		name = fmt.Sprintf("http %+v", h)
-	}
-	t := overPath(path, name, h.serve, func(e *end, route bench.Route) (measurement, error) {
-		if h.processes > 1 && !e.assists {
-			return e.withAssistants(h.processes-1, route.Addr, func() (measurement, error) { return h.prepare(e, route) })
-		}
-		return h.prepare(e, route)
+func overHTTP(path verbline.Path, callers int) *trial {
+	h := httpWork{callers: callers}
+	return overPath(path, fmt.Sprintf("http %d", callers), h.serve, func(e *end, route bench.Route) (measurement, error) {
+		return h.prepare(e, route.Dial)
 	})
-	if h.pause > 0 || h.file > 0 || h.processes > 1 {
+}
+
+func (h httpWork) on(s stack) *trial {
+	t := s.trial(fmt.Sprintf("http %+v", h), h.serve, func(e *end, addr string) (measurement, error) {
+		own := func() (measurement, error) { return h.prepare(e, s.dialer(addr)) }
+		if h.processes > 1 && !e.assists {
+			return e.withAssistants(h.processes-1, addr, own)
+		}
+		return own()
+	})
+	if t.stretch = 2; h.file > 0 || h.processes > 1 {
 		t.stretch = 3
 	}
 	return t
@@ -76,9 +77,9 @@ func (h httpWork) serve(_ *end, ln net.Listener) {
 	_ = http.Serve(ln, http.HandlerFunc(handler))
 }
 
-func (h httpWork) prepare(e *end, route bench.Route) (measurement, error) {
+func (h httpWork) prepare(e *end, dial dialFunc) (measurement, error) {
 	client := &http.Client{Transport: &http.Transport{
-		DialContext:         func(ctx context.Context, _, _ string) (net.Conn, error) { return route.Dial(ctx) },
+		DialContext:         func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx) },
 		MaxIdleConnsPerHost: h.callers,
 		DisableKeepAlives:   h.redial,
 	}}
@@ -126,29 +127,4 @@ func (e *end) withAssistants(n int, addr string, prepareOwn func() (measurement,
 		e.assisted = runs[:n]
 		return sum, errors.Join(errs...)
 	}, err
-}
-
-// workloads holds net/http over shared memory against loopback TCP.
-func (l *rowList) workloads() {
-	const handler = 100 * time.Microsecond
-	for _, w := range []struct {
-		name string
-		rate float64
-		httpWork
-	}{
-		{"1 caller", 4, httpWork{callers: 1}},
-		{"64 callers", 1.3, httpWork{callers: 64}},
-		{"8 processes of 1 caller", 1.5, httpWork{callers: 1, processes: 8}},
-		{"8 processes of 8 callers", 1.2, httpWork{callers: 8, processes: 8}},
-		{"8 callers that pause 1 ms", 0.95, httpWork{callers: 8, pause: time.Millisecond}},
-		{"1 caller, 100 µs handler", 1.2, httpWork{callers: 1, compute: handler}},
-		{"4 processes of 4, 100 µs handler", 1.1, httpWork{callers: 4, processes: 4, compute: handler}},
-		{"4 callers, 8 MiB file", 2, httpWork{callers: 4, file: 8 << 20}},
-		{"4 callers, new connections", 1, httpWork{callers: 4, redial: true}},
-	} {
-		name := "net/http to TCP, " + w.name
-		l.add(name+", rate", rate, atLeast(w.rate), w.over(shm), w.over(tcp))
-		l.add(name+", p99", p99, faster(0.95), w.over(shm), w.over(tcp))
-		l.add(name+", CPU a call", cpu, atMost(1), w.over(shm), w.over(tcp))
-	}
 }

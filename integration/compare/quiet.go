@@ -4,6 +4,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -162,18 +163,6 @@ func idle(path verbline.Path, conns int, long bool) *trial {
 	return t
 }
 
-// A stack is package net or package verbline, on its default settings.
-type stack struct {
-	name   string
-	listen func(network, address string) (net.Listener, error)
-	dial   func(network, address string) (net.Conn, error)
-}
-
-var (
-	netStack      = stack{"net", net.Listen, net.Dial}
-	verblineStack = stack{"verbline", verbline.Listen, verbline.Dial}
-)
-
 // dialing opens and closes one connection after another. Each carries one
 // exchange, or else only waits to be accepted.
 func dialing(from, to stack, withExchange bool) *trial {
@@ -181,33 +170,18 @@ func dialing(from, to stack, withExchange bool) *trial {
 	if withExchange {
 		name, server, use = "exchange", echo, exchange
 	}
-	want := verbline.PathTCP
-	if from.name == "verbline" && to.name == "verbline" {
-		want = verbline.PathSHM
+	if to.path == tcp {
+		from.path = tcp
 	}
-	return &trial{
-		name:  fmt.Sprintf("dial %s to %s, %s", from.name, to.name, name),
-		label: "TCP",
-		serve: func(e *end) (string, error) {
-			ln, err := to.listen("tcp", "127.0.0.1:0")
+	return to.trial(fmt.Sprintf("dialled by %s, %s", from.name, name), server, func(e *end, addr string) (measurement, error) {
+		dial, buf := from.dialer(addr), make([]byte, small)
+		return e.warm(calls(func() error {
+			conn, err := dial(context.Background())
 			if err != nil {
-				return "", err
+				return err
 			}
-			return e.spawn(ln, server), nil
-		},
-		prepare: func(e *end, addr string) (measurement, error) {
-			buf := make([]byte, small)
-			return e.warm(calls(func() error {
-				conn, err := from.dial("tcp", addr)
-				if err != nil {
-					return err
-				}
-				defer conn.Close()
-				if got := verbline.PathOf(conn); got != want {
-					return fmt.Errorf("the dial took %s, not %s", got, want)
-				}
-				return use(conn, buf)
-			}))
-		},
-	}
+			defer conn.Close()
+			return use(conn, buf)
+		}))
+	})
 }

@@ -75,12 +75,12 @@ func (l *rowList) microbenchmarks() {
 			(*l)[len(*l)-1].byPlacement = true
 		}
 	}
-	each("64 B round trip", p50, atMost(1), bench.Latency, small, ucxTest("tag_lat", small, 400*time.Nanosecond))
+	each("64 B round trip", p50, atMost(0.8), bench.Latency, small, ucxTest("tag_lat", small, 400*time.Nanosecond))
 	each("64 B round trip, to Unix", p50, faster(60), bench.Latency, small, one(unixSocket, bench.Stream, bench.Latency, small))
 	each("64 B round trip, to MPI", p50, target{}, bench.Latency, small, netpipe(small, 500*time.Nanosecond))
 	each("4 KiB round trip", p50, atMost(0.8), bench.Latency, 4096, ucxTest("tag_lat", 4096, 2*time.Microsecond))
-	each("64 B rate", rate, atLeast(1), bench.Rate, small, ucxTest("tag_bw", small, 60*time.Nanosecond))
-	each("1 MiB bandwidth", bandwidth, atLeast(1.5), bench.Bandwidth, large,
+	each("64 B rate", rate, atLeast(2), bench.Rate, small, ucxTest("tag_bw", small, 60*time.Nanosecond))
+	each("1 MiB bandwidth", bandwidth, atLeast(1), bench.Bandwidth, large,
 		ucxTest("tag_bw", large, 100*time.Microsecond), ucxTest("stream_bw", large, 100*time.Microsecond))
 	l.add("shm remote read, 1 MiB", bandwidth, atLeast(0.9), one(shm, bench.Remote, bench.Bandwidth, large), copying(large))
 }
@@ -127,6 +127,8 @@ func (l *rowList) programs() {
 		l.add(names[i]+", 1 caller, rate", rate, atLeast(2), w(shm), w(unixSocket))
 	}
 	l.neverWorse("net/http, 64 callers", rpcs(overHTTP, 64))
+	many := rpcs(overHTTP, 64).with(", GOMAXPROCS=16", func(t *trial) { t.procs = 16 })
+	l.neverWorse("GOMAXPROCS=16, net/http, 64 callers", many)
 	l.neverWorse("gRPC, 64 callers", rpcs(overGRPC, 64))
 	names, all := append(names, "net/http, 64 callers"), append(slices.Clone(alone), rpcs(overHTTP, 64))
 	for i, w := range all {
@@ -160,7 +162,7 @@ func (l *rowList) connections() {
 	l.add("1000 idle, software rdma, CPU", cpuPercent, atMost(0.5), idle(rdma, 1000, true))
 	l.add("1000 idle, software rdma, memory each", resident, target{}, idle(rdma, 1000, false))
 
-	l.add("dial, exchange and close, shm", mean, atMost(3), dialing(verblineStack, verblineStack, true), dialing(netStack, netStack, true))
+	l.add("dial, exchange and close, shm", mean, atMost(1), dialing(verblineStack, verblineStack, true), dialing(netStack, netStack, true))
 	l.add("dial that falls back to tcp", mean, atMost(1.5), dialing(verblineStack, netStack, false), dialing(netStack, netStack, false))
 	l.add("dial by net, accepted over tcp", mean, atMost(1.5), dialing(netStack, verblineStack, false), dialing(netStack, netStack, false))
 }

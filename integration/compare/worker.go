@@ -31,6 +31,7 @@ type trial struct {
 	size    int   // bytes in one operation
 	conns   int   // if set, memory is weighed and divided by this
 	stretch int   // multiplies the length of a round
+	procs   int   // if set, GOMAXPROCS at both ends
 	once    bool  // one long round, in place of several
 	oneCPU  bool  // both ends share a CPU
 	hogs    bool  // each end has a CPU-bound goroutine for every CPU
@@ -94,6 +95,9 @@ func (e *end) obey(ctx context.Context, o order) (reply any, err error) {
 	switch o.Verb {
 	case serve, prepare, assist:
 		e.ctx, e.trial, e.length = ctx, trialNamed(o.Trial), o.Length
+		if e.trial.procs > 0 {
+			runtime.GOMAXPROCS(e.trial.procs)
+		}
 		if e.trial.hogs {
 			e.hog()
 		}
