@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/http/httptrace"
 	"net/netip"
 	"strings"
 	"sync"
@@ -55,8 +56,7 @@ func (d *Dialer) attempt(ctx context.Context, s scope, fast []Path, orPlain bool
 	}
 	a := &attempt{scope: s, dialer: d, fast: fast, orPlain: orPlain, network: network}
 	ctx, a.stop = context.WithCancel(ctx)
-	nd.ControlContext = a.control
-	conn, err := s.plainDial(nd.DialContext(traceFastPaths(ctx), network, address))
+	conn, err := s.plainDial(a.run(ctx, nd, address))
 
 	a.mu.Lock()
 	a.over = true
@@ -82,6 +82,35 @@ func (d *Dialer) attempt(ctx context.Context, s scope, fast []Path, orPlain bool
 		s.node.passOver(last.address, last.why)
 	}
 	return conn, err
+}
+
+// run makes package net's dial, with the fast paths ahead of each connect. Package net
+// opens a socket before it calls a Control function, which is a good part of a shared-memory
+// dial's cost. So where it has nothing to resolve or to report, the fast paths go first.
+func (a *attempt) run(ctx context.Context, nd net.Dialer, address string) (net.Conn, error) {
+	to, literal := literalAddress(a.network, address)
+	if !literal || nd.Control != nil || nd.ControlContext != nil || nd.LocalAddr != nil || nd.Cancel != nil || //nolint:staticcheck // users may still set Cancel
+		!nd.Deadline.IsZero() || nd.Timeout < 0 || httptrace.ContextClientTrace(ctx) != nil || ctx.Err() != nil {
+		nd.ControlContext = a.control
+		return nd.DialContext(traceFastPaths(ctx), a.network, address)
+	}
+	if nd.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, nd.Timeout)
+		defer cancel()
+	}
+	if err := a.control(ctx, a.network, to.String(), nil); err != nil {
+		return nil, &net.OpError{Op: "dial", Net: a.network, Addr: net.TCPAddrFromAddrPort(to), Err: err}
+	}
+	return nd.DialContext(ctx, a.network, address)
+}
+
+// literalAddress reports whether package net would dial address as it stands.
+func literalAddress(network, address string) (netip.AddrPort, bool) {
+	to, err := netip.ParseAddrPort(address)
+	ip := to.Addr()
+	fits := network == "tcp" || network == "tcp4" && ip.Is4() || network == "tcp6" && ip.Is6()
+	return to, err == nil && fits && !ip.IsUnspecified() && !ip.Is4In6() && ip.Zone() == ""
 }
 
 // control returns nil to let package net connect.

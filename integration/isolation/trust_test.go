@@ -3,11 +3,14 @@
 package isolation
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/verbline/verbline"
 )
@@ -162,4 +165,35 @@ func TestServerMayDropRootAfterListen(t *testing.T) {
 		server.expect(t, "setuid 4001", "done")
 		client.expect(t, "dial tcp "+address, "shm")
 	}
+}
+
+// A process that keeps dialling uses its sockets again, which must not outlast a change of who it is or where.
+func TestRepeatedDialsFollowTheDialer(t *testing.T) {
+	address, node := freeAddress(), open(t, verbline.Config{SHMUsers: []string{"0"}})
+	start(t, syscall.SysProcAttr{}).expect(t, "listen tcp "+address, "listening")
+	keepDialling := func() {
+		for range 20 {
+			check(t, dial(t, node, "tcp", address, verbline.PathSHM).Close())
+		}
+		time.Sleep(10 * time.Millisecond) // for the server to close its end
+	}
+
+	keepDialling()
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		if err := syscall.Unshare(syscall.CLONE_NEWNET); err != nil {
+			panic(err)
+		}
+		_, err := (&verbline.Dialer{Node: node}).Dial("tcp", address)
+		result <- err
+	}()
+	if err := <-result; !errors.Is(err, syscall.ENETUNREACH) {
+		t.Errorf("a dial from another network namespace gives %v", err)
+	}
+
+	keepDialling()
+	check(t, syscall.Seteuid(4001))
+	defer func() { check(t, syscall.Seteuid(0)) }()
+	dial(t, node, "tcp", address, verbline.PathTCP)
 }

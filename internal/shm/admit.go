@@ -65,6 +65,11 @@ func (l *listener) admit(socket *os.File, message *[greetingSize]byte, files []*
 		link.Discard(c)
 		return
 	}
+	l.queue(c, addrs)
+}
+
+// queue waits for the program to accept a link.
+func (l *listener) queue(c *conn, addrs link.Addrs) {
 	select {
 	case l.accepted <- link.Accepted{Link: c, Addrs: addrs}:
 	case <-l.ctx.Done():
@@ -93,12 +98,9 @@ func (l *listener) welcome(c *conn, message *[greetingSize]byte, files []*os.Fil
 	if len(files) == 0 {
 		return addrs, unavailable(report.Incompatible, "a dialer's greeting came without a segment")
 	}
-	c.identity, c.peer = hello.identity, l.address.Unix
-	if l.address.Unix == "" {
-		if addrs, err = l.addresses(c, hello); err != nil {
-			return addrs, err
-		}
-		c.peer = addrs.Remote.String()
+	c.identity, c.keeper = hello.identity, l.keeperFor(hello)
+	if addrs, err = l.addresses(c, hello); err != nil {
+		return addrs, err
 	}
 	// The dialer has given the head its pages.
 	if err := sys.Spend(sys.Cost{AddressSpace: headSize, Mappings: 1}, func() (err error) {
@@ -112,7 +114,7 @@ func (l *listener) welcome(c *conn, message *[greetingSize]byte, files []*os.Fil
 
 // sendAnswer accepts the dialer's greeting, unless the dialer has given up.
 func (c *conn) sendAnswer(port uint16) error {
-	if c.extended && !stateWord(c.segment).CompareAndSwap(0, stateAdmitted|uint32(port)<<statePortShift) {
+	if c.extended && !c.markAdmitted(port) {
 		return io.EOF
 	}
 	err := transmit(c.doorbell.socket, answer{port: port, extended: c.extended}.encode())
@@ -122,8 +124,16 @@ func (c *conn) sendAnswer(port uint16) error {
 	return err
 }
 
+// markAdmitted reports false if the dialer has given up.
+func (c *conn) markAdmitted(port uint16) bool {
+	return stateWord(c.segment).CompareAndSwap(0, stateAdmitted|uint32(port)<<statePortShift)
+}
+
 // addresses checks the addresses in a greeting, and gives the dialer a port.
 func (l *listener) addresses(c *conn, hello greeting) (link.Addrs, error) {
+	if c.peer = l.address.Unix; c.peer != "" {
+		return link.Addrs{}, nil
+	}
 	if !l.address.serves(hello.to) {
 		return link.Addrs{}, unavailable(report.NoListener, "a dialer asked for %v", hello.to)
 	}
@@ -148,6 +158,6 @@ func (l *listener) addresses(c *conn, hello greeting) (link.Addrs, error) {
 	if addrs.Remote.Port() != 0 && claimed != addrs.Remote {
 		return addrs, unavailable(report.InUse, "%w: another connection comes from %v", unix.EADDRINUSE, addrs.Remote)
 	}
-	addrs.Remote = claimed
+	addrs.Remote, c.peer = claimed, claimed.String()
 	return addrs, nil
 }

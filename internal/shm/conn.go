@@ -5,6 +5,7 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -45,14 +46,20 @@ type conn struct {
 	counted   *quota.Charge
 	head      claim
 	token     int32  // its number in the Transport, or 0
+	hungUp    bool   // under the Transport's lock
 	onReset   func() // may be nil
+
+	keeper       keeper // set if the link may leave a spare
+	leftSpare    bool
+	segmentUsers *atomic.Int32 // the links that have not been freed
 
 	// mu keeps Close and Reset apart from the timers, and from the other callers
 	// that touch the segment without a lock of the connection.
-	mu          sync.Mutex
-	closed      bool // by Close or Reset
-	reset       bool
-	notAccepted func()
+	mu           sync.Mutex
+	closed       bool // by Close or Reset
+	reset        bool
+	socketShared bool // it has carried a file, or the program has had it
+	notAccepted  func()
 }
 
 // A sharedPoller is a *wait.SharedPoller, or a test's stand-in.
@@ -64,15 +71,20 @@ type sharedPoller interface {
 // newConn takes socket over and charges the tenant for a connection. From then
 // on, link.Discard undoes whatever has been done.
 func (t *Transport) newConn(socket *os.File, tenant *quota.Group, dialer bool) (*conn, error) {
-	c := &conn{transport: t, tenant: tenant, dialer: dialer}
-	err := c.doorbell.init(socket)
-	if err == nil {
-		c.counted, err = tenant.Charge(Device, quota.Conn, 1)
+	c := &conn{transport: t, dialer: dialer, segmentUsers: new(atomic.Int32)}
+	c.segmentUsers.Store(1)
+	if err := c.doorbell.init(socket); err != nil {
+		return c, err
 	}
-	if err == nil {
-		c.head, err = t.claim(tenant, headSize)
+	return c, c.charge(tenant)
+}
+
+func (c *conn) charge(tenant *quota.Group) (err error) {
+	c.tenant = tenant
+	if c.counted, err = tenant.Charge(Device, quota.Conn, 1); err == nil {
+		c.head, err = c.transport.claim(tenant, headSize)
 	}
-	return c, err
+	return err
 }
 
 func (c *conn) tiers() int {
@@ -134,11 +146,30 @@ func (c *conn) loadAccepted() bool {
 
 // Info implements link.Link.
 func (c *conn) Info() link.Info {
-	return link.Info{Device: Device, Identity: c.identity, Files: c, Socket: c.doorbell.lend, Stats: c.stats}
+	return link.Info{Device: Device, Identity: c.identity, Files: c, Socket: c.lendSocket, Stats: c.stats}
+}
+
+// shareSocket comes before any use of the socket but wake-ups. It keeps the socket from
+// going to a spare, and reports false if it is too late for that.
+func (c *conn) shareSocket() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.socketShared = true
+	return !c.reset
+}
+
+func (c *conn) lendSocket(use func(fd uintptr)) error {
+	if !c.shareSocket() {
+		return net.ErrClosed
+	}
+	return c.doorbell.lend(use)
 }
 
 // SendFile implements link.FileCarrier.
 func (c *conn) SendFile(f *os.File) error {
+	if !c.shareSocket() {
+		return net.ErrClosed
+	}
 	err := transmit(c.doorbell.socket, []byte{0}, f)
 	if errors.Is(err, syscall.EPIPE) {
 		return syscall.ECONNRESET // a socket cannot tell a peer that closed from one that died
@@ -148,6 +179,9 @@ func (c *conn) SendFile(f *os.File) error {
 
 // ReceiveFile implements link.FileCarrier.
 func (c *conn) ReceiveFile() (*os.File, error) {
+	if !c.shareSocket() {
+		return nil, net.ErrClosed
+	}
 	if file := c.doorbell.takeFile(); file != nil {
 		return file, nil
 	}
@@ -210,6 +244,7 @@ func (c *conn) Delivery() link.Delivery { return link.Delivery{Done: true} }
 // Reset implements link.Link.
 func (c *conn) Reset() {
 	c.mu.Lock()
+	reusable := c.reusable()
 	c.closed, c.reset = true, true
 	c.mu.Unlock()
 	for _, timer := range [...]*time.Timer{c.send.growth.shrinker, c.recv.follower} {
@@ -217,8 +252,15 @@ func (c *conn) Reset() {
 			timer.Stop()
 		}
 	}
-	c.transport.remove(c)
-	c.doorbell.close()
+	if c.dialer && c.send.closed {
+		c.transport.spares.noteEnd()
+	}
+	if reusable {
+		c.leaveSpare()
+	} else {
+		c.transport.remove(c)
+		c.doorbell.close()
+	}
 	c.counted.Release()
 	if c.onReset != nil {
 		c.onReset()
@@ -234,8 +276,6 @@ func (c *conn) Free() {
 	for tier := range c.send.growth.rings {
 		c.unmapRing(&c.send.growth.rings[tier])
 	}
-	if c.segment != nil {
-		_ = c.segment.Close()
-	}
 	c.transport.release(&c.head)
+	c.releaseSegment()
 }

@@ -42,7 +42,8 @@ type dial struct {
 	tenant   *quota.Group
 	limit    time.Duration // on the wait for the listener
 	deadline time.Time
-	persist  bool // no other path can serve
+	persist  bool   // no other path can serve
+	keeper   keeper // set if the link should leave a spare
 }
 
 // Dial connects to a listener on this host. from may be unset, or lack its port.
@@ -59,7 +60,10 @@ func (t *Transport) Dial(ctx context.Context, from netip.AddrPort, to Address, t
 		return nil, link.Addrs{}, errSilent
 	}
 	d.addrs, d.deadline = link.Addrs{Local: source(from, d.to.TCP.Addr()), Remote: d.to.TCP}, time.Now().Add(d.limit)
-	c, err := d.try(ctx)
+	c, err := d.reuse(ctx)
+	if c == nil && err == nil {
+		c, err = d.try(ctx)
+	}
 	// A listener hangs up when it closes, and another may have taken its place.
 	for tries := 1; errors.Is(err, errHungUp) && tries < maxTries; tries++ {
 		c, err = d.try(ctx)
@@ -117,7 +121,7 @@ func (d *dial) greet(ctx context.Context, c *conn) error {
 		return err
 	}
 	c.identity = rand.Uint64()
-	err = transmit(c.doorbell.socket, greeting{c.identity, d.addrs.Local, d.addrs.Remote, true, d.zone}.encode(), basic, extended)
+	err = transmit(c.doorbell.socket, greeting{c.identity, d.addrs.Local, d.addrs.Remote, true, d.zone, d.keeper != nil}.encode(), basic, extended)
 	_ = extended.Close()
 	if err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) { // after those, a refusal may be waiting
 		return err
@@ -127,7 +131,9 @@ func (d *dial) greet(ctx context.Context, c *conn) error {
 		return err
 	}
 	d.addrs.Local = netip.AddrPortFrom(d.addrs.Local.Addr(), reply.port)
-	if c.extended = reply.extended; !c.extended {
+	if c.extended = reply.extended; c.extended {
+		c.keeper = d.keeper
+	} else {
 		_ = c.segment.Close()
 		_ = unix.Fallocate(int(basic.Fd()), 0, 0, headSize) // or else the pages come with their first use
 		if c.segment, err = pool.AttachHead(basic, segmentSize(basicTiers), headSize); err != nil {

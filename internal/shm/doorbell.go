@@ -68,6 +68,13 @@ func (b *doorbell) init(socket *os.File) (err error) {
 	})
 }
 
+// inherit takes over the socket of a doorbell that is no longer used.
+func (b *doorbell) inherit(old *doorbell) {
+	b.socket, b.raw, b.fd, b.follower = old.socket, old.raw, old.fd, wait.NewSignal()
+	b.arms.Store(old.arms.Load())
+	old.dropFile()
+}
+
 // serve sets up one direction. ready reports whether it has news.
 func (b *doorbell) serve(d link.Direction, flags *atomic.Uint32, ready func() bool) {
 	s := &b.sleepers[d]
@@ -191,6 +198,10 @@ func (b *doorbell) takeFile() *os.File {
 
 func (b *doorbell) close() {
 	_ = b.socket.Close()
+	b.dropFile()
+}
+
+func (b *doorbell) dropFile() {
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	_ = b.file.Close()

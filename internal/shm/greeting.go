@@ -45,6 +45,7 @@ type greeting struct {
 	from, to netip.AddrPort // unset beside a Unix socket; from may lack its port
 	extended bool
 	zone     uint32 // the interface of a link-local address, or 0
+	reuse    bool   // the dialer would like the link to leave a spare
 }
 
 // A verdict is the listener's decision.
@@ -83,7 +84,10 @@ func (g greeting) encode() []byte {
 		ip := end.Addr().As16()
 		b = binary.LittleEndian.AppendUint16(append(b, ip[:]...), end.Port())
 	}
-	return binary.LittleEndian.AppendUint32(b, g.zone)[:greetingSize]
+	if b = binary.LittleEndian.AppendUint32(b, g.zone); g.reuse {
+		b = append(b, 1)
+	}
+	return b[:greetingSize]
 }
 
 func parseGreeting(b *[greetingSize]byte) (greeting, error) {
@@ -95,7 +99,7 @@ func parseGreeting(b *[greetingSize]byte) (greeting, error) {
 	}
 	g := greeting{identity: binary.LittleEndian.Uint64(b[8:]), from: end(b[16:]), to: end(b[34:])}
 	if g.extended = b[6]&featureExtended != 0; g.extended {
-		g.zone = binary.LittleEndian.Uint32(b[52:])
+		g.zone, g.reuse = binary.LittleEndian.Uint32(b[52:]), b[56]&1 != 0
 	}
 	return g, nil
 }

@@ -49,8 +49,9 @@ type listener struct {
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
 
-	mu   sync.Mutex
-	down error
+	mu     sync.Mutex
+	down   error
+	spares int
 }
 
 // Listen starts a listener. If its name is taken, it joins the listener that has
@@ -85,7 +86,9 @@ func (l *listener) Live() error {
 
 // Close implements link.Listener.
 func (l *listener) Close() {
-	l.cancel()
+	l.mu.Lock()
+	l.cancel() // under the lock, so that no spare is added during the wait
+	l.mu.Unlock()
 	l.running.Wait()
 	l.setDown(net.ErrClosed)
 }

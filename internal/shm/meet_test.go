@@ -80,14 +80,18 @@ func TestWireVersion1(t *testing.T) {
 func TestWireOfTheExtendedFeature(t *testing.T) {
 	a, _ := newRig(t).pair(t)
 	mem := a.inner.segment.Bytes()
-	hello := hex.EncodeToString(greeting{extended: true, zone: 7}.encode())
-	got := fmt.Sprintf("%s %s %x %x %x %x %x %x %x %x", hello[:16], hello[104:112], answer{port: 1025, extended: true}.encode(),
+	hello := hex.EncodeToString(greeting{extended: true, zone: 7, reuse: true}.encode())
+	got := fmt.Sprintf("%s %s %x %x %x %x %x %x %x %x", hello[:16], hello[104:114], answer{port: 1025, extended: true}.encode(),
 		siblingMessage(magicJoin, true)[:6], siblingMessage(magicHandOver, false)[:6], header(0, kindOpen, 1), header(0, kindLast, 1),
 		segmentSize(extendedTiers), ringOffset(3, 1), pool.Word32(mem, 768).Load()&0xffff)
-	const want = "564c534d01000100 07000000 564c534d010001000000010400000000 564c534a0100 564c53480000 8000000040000001 8000000050000001 2c50000 350000 6"
+	const want = "564c534d01000100 0700000001 564c534d010001000000010400000000 564c534a0100 564c53480000 8000000040000001 8000000050000001 2c50000 350000 6"
 	mustWrite(t, a, []byte("abc"))
 	if got != want || pool.Word64(mem, 1024).Load() != 3 || unsafe.Pointer(a.inner.recv.read) != unsafe.Pointer(&mem[1408]) || a.inner.recv.readBuffer != pool.Word32(mem, 392) {
 		t.Errorf("got  %s\nwant %s", got, want)
+	}
+	words := reuseWords{pool.Word32(mem, 768), pool.Word64(mem, 768), pool.Word32(mem, 776), pool.Word32(mem, 780), pool.Word64(mem, 784)}
+	if reuseWordsOf(a.inner.segment) != words || stateDialerDone != 8 || stateListenerDone != 16 {
+		t.Error("the words of a spare have moved")
 	}
 }
 

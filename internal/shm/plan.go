@@ -75,13 +75,16 @@ func laneOf(head []byte, index int) lane {
 // The state word of an extended segment starts as zero. Whichever end changes it
 // first decides whether the connection exists.
 const (
-	stateAbandoned uint32 = 1 << iota // the dialer has stopped waiting
-	stateAdmitted                     // the listener has queued the link; the upper half is the dialer's port
-	stateAccepted                     // and its program has accepted it
+	stateAbandoned  uint32 = 1 << iota // the dialer has stopped waiting
+	stateAdmitted                      // the listener has queued the link; the upper half is the dialer's port
+	stateAccepted                      // and its program has accepted it
+	stateDialerDone                    // the dialer's link no longer touches the segment, and has left a spare
+	stateListenerDone
 
 	statePortShift = 16
+	stateOffset    = 6 * wordSpacing
 )
 
 func stateWord(segment *pool.Segment) *atomic.Uint32 {
-	return pool.Word32(segment.Bytes(), 6*wordSpacing)
+	return pool.Word32(segment.Bytes(), stateOffset)
 }

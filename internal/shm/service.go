@@ -64,6 +64,9 @@ func (t *Transport) add(c *conn) (err error) {
 	if t.closed {
 		return net.ErrClosed
 	}
+	if c.token != 0 { // it has been a spare
+		return nil
+	}
 	if t.service == nil {
 		if t.service, err = startService(t.hangUp); err != nil {
 			return err
@@ -75,6 +78,14 @@ func (t *Transport) add(c *conn) (err error) {
 	c.token, t.conns[t.lastToken] = t.lastToken, c
 	c.poller = t.service.shards[uint32(c.token)%uint32(len(t.service.shards))].poller
 	return t.service.hangUps.Add(int(c.doorbell.fd), c.token, sys.HangUp)
+}
+
+// replace gives a link's place to its spare. It reports false if the peer has hung up.
+func (t *Transport) replace(c, spare *conn) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	spare.token, spare.poller, t.conns[c.token] = c.token, c.poller, spare
+	return !c.hungUp
 }
 
 // remove forgets a link. Closing its socket takes that out of the epoll set.
@@ -89,6 +100,9 @@ func (t *Transport) remove(c *conn) {
 func (t *Transport) hangUp(token int32) {
 	t.mu.Lock()
 	c := t.conns[token]
+	if c != nil {
+		c.hungUp = true
+	}
 	t.mu.Unlock()
 	if c != nil {
 		c.hangUp()

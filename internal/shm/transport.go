@@ -21,6 +21,7 @@ type Transport struct {
 	config Config
 	shared atomic.Int64 // bytes charged
 	silent silentListeners
+	spares dialerSpares
 
 	mu        sync.Mutex
 	conns     map[int32]*conn // by token
@@ -45,6 +46,7 @@ func (t *Transport) SharedBytes() int64 { return t.shared.Load() }
 
 // Close stops the Transport, after its listeners and links are closed.
 func (t *Transport) Close() {
+	t.spares.close()
 	t.mu.Lock()
 	t.closed = true
 	t.mu.Unlock()
