@@ -126,6 +126,13 @@ type Operation struct {
 	Done func(error)
 	// Posted, if set, is called under the same rules once the whole operation is on
 	// the send queue. The peer then sees a write before any bytes committed later.
-	// A link that can resume never calls it, as it would repeat those bytes alone.
+	// A link that can resume calls it only for an Announced write.
 	Posted func()
+	// Announced says that bytes committed after Posted tell the peer of this write. After
+	// a move, the link repeats the write ahead of those bytes, unless they had arrived.
+	// Such a write is never withdrawn.
+	Announced bool
+	// Follower is for the link's own use. It is 0, or the stream position that the peer
+	// reaches with the first byte that was posted behind an Announced write.
+	Follower uint64
 }

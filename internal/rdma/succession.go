@@ -64,6 +64,9 @@ func (ep *Endpoint) Abandon() { ep.failLocked(faultAbandoned) }
 // PeerReset ends the connection because the peer has said that it resets it.
 func (ep *Endpoint) PeerReset() { ep.failLocked(faultReset) }
 
+// GiveUp ends the connection for a reason of this end's, and allows no resume.
+func (ep *Endpoint) GiveUp(err error) { ep.failLocked(setupFault(err)) }
+
 // TakeHeard reports whether the peer has given a sign of life since the last call.
 func (ep *Endpoint) TakeHeard() bool {
 	heard := ep.heard

@@ -33,7 +33,7 @@ type device struct {
 // start lets the device use the caller's bytes if they lie in a local region,
 // and otherwise copies them through the pipeline's bounce buffer.
 func (d *device) start(ctx context.Context, p piece) (int, *Op, error) {
-	if !p.pin.Held() {
+	if !p.pin.Held() || p.announced > 0 {
 		return d.pipeline.startBounced(ctx, p, d)
 	}
 	op, err := d.pipeline.take(ctx, 1, p.mayWait)

@@ -153,7 +153,7 @@ func (pl *Pipeline) startBounced(ctx context.Context, p piece, via Submitter) (i
 		return 0, nil, err
 	}
 	if p.verb == link.Write {
-		copy(op.Bounce, p.bytes)
+		op.Announced = copy(op.Bounce, p.bytes) == p.announced
 	} else {
 		op.target = p.bytes[:len(op.Bounce)]
 	}

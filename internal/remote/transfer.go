@@ -24,7 +24,14 @@ type piece struct {
 	pin     region.Pin // held if bytes lie in a local region
 	pass    lease.Pass
 	mayWait bool // the caller has no Op in flight, so it may wait for the pipeline
+	// announced is the length of the whole Range, if it is to be an Announced write.
+	announced int
 }
+
+// maxAnnounced bounds an Announced write. It must be one operation, and goes through
+// the bounce buffer so that its caller can leave. For more, the copy would cost as
+// much as the round trip that it saves.
+const maxAnnounced = 16 << 10
 
 // Transfer reads or writes all the ranges, with many in flight. When it
 // returns, for whatever reason, nothing touches their bytes any more.
@@ -36,7 +43,7 @@ func Transfer[R ~Range](ctx context.Context, part Part, verb link.Verb, ranges [
 	}
 	b := batch{remote: part.remote, err: part.remote.stopped(ctx)}
 	for i := 0; i < len(ranges) && b.err == nil; i++ {
-		b.move(ctx, part, verb, Range(ranges[i]))
+		b.move(ctx, b.prepare(part, verb, Range(ranges[i])))
 	}
 	return b.wait(ctx)
 }
@@ -49,7 +56,11 @@ func WriteThen(ctx context.Context, part Part, r Range, next func()) error {
 		return err
 	}
 	b := batch{remote: part.remote, err: part.remote.stopped(ctx)}
-	b.move(ctx, part, link.Write, r)
+	p := b.prepare(part, link.Write, r)
+	if len(r.Bytes) <= maxAnnounced {
+		p.announced = len(r.Bytes)
+	}
+	b.move(ctx, p)
 	for b.oldest != nil && !b.newest.ahead.Load() {
 		b.waitForOldest(ctx)
 	}
@@ -81,9 +92,8 @@ func (b *batch) prepare(part Part, verb link.Verb, r Range) piece {
 	return p
 }
 
-// move starts the operations for one range.
-func (b *batch) move(ctx context.Context, part Part, verb link.Verb, r Range) {
-	p := b.prepare(part, verb, r)
+// move starts the operations for one range, and releases its pin.
+func (b *batch) move(ctx context.Context, p piece) {
 	defer p.pin.Release()
 	for len(p.bytes) > 0 && b.err == nil {
 		if p.mayWait = b.oldest == nil; b.step(ctx, &p) {

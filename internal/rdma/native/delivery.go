@@ -50,7 +50,7 @@ func (c *conn) arrived(r request) {
 	if tx.closing && (r.last || r.through != tx.delivered) {
 		c.Notify(link.Send)
 	}
-	tx.delivered = r.through
+	tx.delivered = max(tx.delivered, r.through)
 	if r.last {
 		tx.closeAcknowledged = true
 		c.acceptance.told.Notify()

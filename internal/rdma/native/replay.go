@@ -115,6 +115,7 @@ func (c *conn) rewind(consumed uint64, p positions) error {
 		return err
 	}
 	tx.posted, tx.burst, tx.delivered = p.received, p.received, p.received
+	c.operations.Arrived(p.received)
 	tx.switchDue, tx.unconfirmed = lostSwitch, lostSwitch
 	tx.ended, tx.closed = p.seen&seenEnd != 0, p.seen&seenClose != 0
 	tx.closeAcknowledged = tx.closed

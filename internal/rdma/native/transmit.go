@@ -35,15 +35,20 @@ func (c *conn) transmit() {
 		return
 	}
 	c.refill()
-	for c.operations.Waiting() && !c.tx.closing && !c.holdsOperations() && c.queue.Room() > 1 {
+	for c.operations.Waiting() && c.mayOperate() && !c.holdsOperations() && c.queue.Room() > 1 {
 		if c.handOver() {
 			continue
 		}
+		c.operations.Position = c.tx.posted
 		piece, work, ok := c.operations.Next(c.keepalive.due)
 		if !ok {
 			break
 		}
 		c.queue.push(request{kind: requestPiece, piece: piece}, true, work)
+	}
+	if err := c.operations.Stuck(); err != nil {
+		c.GiveUp(err)
+		return
 	}
 	for more := true; more; {
 		more = c.queueOther() || c.queueData()
@@ -59,6 +64,13 @@ func (c *conn) transmit() {
 		c.StopPolled()
 	}
 }
+
+// mayOperate reports whether operations may be posted. Close ends that, but for a
+// write that the stream waits for. None may follow the Close frame, which ends the leases.
+func (c *conn) mayOperate() bool { return !c.tx.closing || !c.tx.closed && c.operations.HoldsStream() }
+
+// maySendData reports whether a frame of the stream may be sent.
+func (c *conn) maySendData() bool { return c.credits.allowData() && !c.operations.HoldsStream() }
 
 func (c *conn) queueAck() {
 	rx := &c.rx
@@ -123,7 +135,7 @@ func (c *conn) queueOther() bool {
 // window is the base one, and otherwise behind a WRITE of them.
 func (c *conn) queueData() bool {
 	tx := &c.tx
-	if tx.posted == tx.released || tx.switchDue && tx.posted == tx.start || c.rx.closed || !c.credits.allowData() {
+	if tx.posted == tx.released || tx.switchDue && tx.posted == tx.start || c.rx.closed || !c.maySendData() {
 		return false
 	}
 	limit := c.queue.payloadLimit()
@@ -179,8 +191,11 @@ func (c *conn) queueFrame(h header, payload ...[]byte) []byte {
 		work.Flags = verbs.Inline
 	}
 	r := request{kind: requestFrame, through: c.tx.posted, last: h.kind == frameClose || h.kind == frameDeclined, large: size > smallFrame}
-	if h.kind == frameWritten {
+	switch h.kind {
+	case frameWritten:
 		r.kind = requestWritten
+	case frameResume:
+		r.through = 0 // what was posted before it went on another queue pair
 	}
 	signal := h.kind != frameData // so that the loss of a lone one shows: see tail.go
 	if (h.kind == frameData || h.kind == frameWritten) && !h.partial {

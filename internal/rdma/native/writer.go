@@ -140,7 +140,7 @@ func (c *conn) put(head, p []byte) bool {
 	c.Lock()
 	defer c.Unlock()
 	tx := &c.tx
-	direct := !tx.unsent() && c.credits.allowData() && c.queue.allowsFrame(1)
+	direct := !tx.unsent() && c.maySendData() && c.queue.allowsFrame(1)
 	if c.queue.block == nil && (n > smallPayload || !direct) {
 		return false // Reserve borrows one
 	}

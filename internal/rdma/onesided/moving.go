@@ -114,6 +114,10 @@ func (q *Queue) resolve() (*link.Operation, link.Key) {
 		if q.needsHome = q.needsHome || worksAtHome; err == nil || worksAtHome && q.MayReturn {
 			break
 		}
+		if worksAtHome && isFollowed(q.waiting[q.first]) {
+			q.stuck = err
+			break
+		}
 		q.removeFirst().Done(err)
 	}
 	return nil, link.Key{}
@@ -178,7 +182,8 @@ func (q *Queue) Idle() bool { return q.pieces == 0 && q.offset == 0 && !q.confir
 func (q *Queue) Begun() bool { return q.offset > 0 || q.confirm }
 
 // Interrupt takes back the pieces that were on the send queue of a destroyed queue
-// pair, in order. Reads will start again. Writes and atomics wait for Doubt.
+// pair, in order. Reads will start again, and so will the writes that allow it. Other
+// writes and atomics wait for Doubt.
 func (q *Queue) Interrupt(pieces []Piece) {
 	var posted, again []*link.Operation
 	for _, p := range pieces {
@@ -190,7 +195,7 @@ func (q *Queue) Interrupt(pieces []Piece) {
 		posted = append(posted, q.removeFirst())
 	}
 	for _, op := range posted {
-		if op.Verb == link.Read || op.Repeatable {
+		if op.Verb == link.Read || op.Repeatable || isFollowed(op) {
 			again = append(again, op)
 		} else {
 			q.doubted = append(q.doubted, op)
@@ -198,7 +203,7 @@ func (q *Queue) Interrupt(pieces []Piece) {
 	}
 	q.waiting, q.first = slices.Concat(again, q.waiting[q.first:]), 0
 	q.offset, q.confirm, q.pieces, q.bytes, q.fetches = 0, false, 0, 0, 0
-	q.moving = moving{doubted: q.doubted}
+	q.moving, q.repeating = moving{doubted: q.doubted}, true
 }
 
 // Doubt ends the writes and atomics that were interrupted, once the peer has

@@ -28,12 +28,14 @@ type Queue struct {
 	MaxPieces  int          // its share of the send queue
 	MaxFetches int          // the most READs and atomics at once that both devices allow
 
-	Resumable bool // so Operation.Posted is not called
+	Resumable bool   // so Operation.Posted is called only for an Announced write
+	Position  uint64 // how much of the stream has been posted
 	// ConfirmWrites puts a READ behind each write. An adapter acknowledges a WRITE
 	// before it is in memory, which only requests through the same adapter cannot see.
 	ConfirmWrites bool
 	Away
 	moving
+	announcing
 
 	waiting []*link.Operation // from first on, not yet posted in full
 	first   int
@@ -134,7 +136,10 @@ func (q *Queue) Next(probeDue bool) (p Piece, work verbs.SendRequest, ok bool) {
 	}
 	q.pieces, q.bytes, q.offset = q.pieces+1, q.bytes+int(p.length), q.offset+p.length
 	if p.last {
-		if op.Posted != nil && !q.Resumable {
+		if op.Announced {
+			op.Follower = q.Position + 1
+		}
+		if op.Posted != nil && (op.Announced || !q.Resumable) {
 			op.Posted()
 		}
 		q.removeFirst()

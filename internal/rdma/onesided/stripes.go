@@ -9,7 +9,11 @@ const minStriped = 32 << 10
 // Surplus reports whether the first operation is large, and would wait behind
 // others on this queue pair.
 func (q *Queue) Surplus() bool {
-	return q.bytes >= minStriped && q.Waiting() && !q.Begun() && q.waiting[q.first].Length >= minStriped
+	if q.bytes < minStriped || !q.Waiting() || q.Begun() {
+		return false
+	}
+	op := q.waiting[q.first]
+	return op.Length >= minStriped && !op.Announced // which must be on the stream's queue pair
 }
 
 // Load returns how many bytes the operations on the send queue move.
