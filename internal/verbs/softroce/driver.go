@@ -121,8 +121,8 @@ func Start(addr netip.Addr, o Options) (_ *Driver, err error) {
 		peers:   map[netip.Addr]*peer{},
 	}
 	// Linux takes a GUID and QP number that it knows for a stale connection,
-	// so each start has a new GUID: a locally administered one.
-	d.guid = d.random.Uint64()>>8 | 0x02<<56
+	// so each start has a new GUID.
+	d.guid = newGUID(d.random.Uint64())
 	d.agent.init(d)
 	d.gathering = timer{d: d, expired: func() {}} // the unlock that follows does the work
 	d.served.Go(func() { d.carrier.Serve(d.receive) })

@@ -37,6 +37,8 @@ func (s State) Peers() int { return len(s.d.peers) }
 // NeverWriteOff keeps a stall of the test's machine from passing for lost packets.
 func (s State) NeverWriteOff(to netip.Addr) { s.d.peers[to].stall.expired = func() {} }
 
+func (s State) SetGUID(guid uint64) { s.d.guid = guid }
+
 func (s State) Transmit(to netip.Addr, p *wire.Packet) { s.d.transmit(to, 0, p) }
 
 func (d *Driver) Receive(batch []Datagram) { d.receive(batch) }

@@ -13,6 +13,9 @@ import (
 // lives ignores that, and one that is paused or cut off costs no retry. If the
 // process has gone, its host answers with an ICMP error, or its successor on the
 // same address with an unknown-QP notice.
+//
+// Only software devices are checked. Soft-RoCE restarts its ACK timer at every
+// acknowledgement, so the checks would keep it from ever resending a lost packet.
 const (
 	presenceInterval = 400 * time.Millisecond
 	maxNotices       = 1024 // in one presenceInterval
@@ -22,6 +25,19 @@ const (
 type process struct {
 	addr netip.Addr
 	guid uint64
+}
+
+// A software device's GUID is random and marked as locally administered. So are some that
+// drivers make from a MAC address, but those have the bytes FF FE in the middle.
+const (
+	localGUID   = 0x02 << 56
+	fromMACGUID = 0xfffe << 24
+)
+
+func newGUID(random uint64) uint64 { return localGUID | random>>8&^(1<<39) }
+
+func isSoftwareGUID(guid uint64) bool {
+	return guid&(0xff<<56) == localGUID && guid&(0xffff<<24) != fromMACGUID
 }
 
 func (id *cmID) process() process { return process{id.remote.Addr(), id.peerGUID} }
@@ -36,7 +52,7 @@ func (a *agent) watchPresence() {
 func (a *agent) checkPresence() {
 	clear(a.checked)
 	for _, id := range a.ids {
-		if id.state != idEstablished {
+		if id.state != idEstablished || !isSoftwareGUID(id.peerGUID) {
 			continue
 		}
 		a.watchPresence()

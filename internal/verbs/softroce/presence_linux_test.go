@@ -30,6 +30,29 @@ func TestIdleConnectionsEndWithTheirPeer(t *testing.T) {
 	}
 }
 
+func TestOnlySoftwareDevicesAreCheckedForPresence(t *testing.T) {
+	for name, c := range map[string]struct {
+		guid    uint64
+		checked bool
+	}{
+		"software device":             {0, true},
+		"Soft-RoCE on 00:15:5d:1:2:3": {0x02155dfffe010203, false},
+		"adapter":                     {0xb8599f0300010203, false},
+	} {
+		inLab(t, 1, simnet.Profile{}, func(t *testing.T, l *lab) {
+			if c.guid != 0 {
+				softroce.WithState(l.b.Driver, func(s softroce.State) { s.SetGUID(c.guid) })
+			}
+			connect(l.a, l.b)
+			before := l.a.Counters()["sent_pkts"]
+			time.Sleep(time.Second)
+			if n := l.a.Counters()["sent_pkts"] - before; (n > 0) != c.checked {
+				t.Errorf("%s: an idle connection sent it %d packets", name, n)
+			}
+		})
+	}
+}
+
 func TestUnusedDeviceHasNoGoroutineAndKeepsItsPort(t *testing.T) {
 	serving := func() int {
 		var stacks strings.Builder

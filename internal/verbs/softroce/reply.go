@@ -28,6 +28,9 @@ type reply struct {
 
 func (q *qp) reply(r reply) {
 	in := &q.in
+	if !r.repeated {
+		in.owed = 0 // the response acknowledges all that came before
+	}
 	// A requester that goes back asks again for all that follows.
 	for n := in.replies.len(); r.repeated && n > 0; n-- {
 		last := in.replies.at(n - 1)
@@ -100,14 +103,16 @@ func (q *qp) nak(syndrome uint8) {
 	q.acknowledge()
 }
 
-// acknowledge sends what is owed, unless replies have to go first.
+// acknowledge sends what is owed, unless replies have to go first. An ACK never
+// names a READ or an atomic. If the response to that was lost, Soft-RoCE would take
+// the ACK for it, and report success without having stored any data.
 func (q *qp) acknowledge() {
 	in := &q.in
 	if in.owed == 0 || in.replies.len() > 0 || q.peer == nil {
 		return
 	}
 	if in.owed == wire.SyndromeAck {
-		q.sendAck(in.expected-1, in.owed)
+		q.sendAck(in.lastData, in.owed)
 	} else {
 		q.sendAck(in.expected, in.owed)
 	}

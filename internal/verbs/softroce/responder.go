@@ -10,6 +10,7 @@ import (
 // A responder executes the peer's requests, each once and in order.
 type responder struct {
 	expected   uint32 // PSN
+	lastData   uint32 // the PSN of the latest packet of a SEND or WRITE
 	messages   uint32 // completed, for the MSN
 	gotRequest bool
 	rnrTimer   uint8
@@ -44,6 +45,7 @@ type atomicResult struct {
 
 func (in *responder) start(a *verbs.QPAttr) {
 	in.expected, in.messages = a.RecvPSN&wire.Mask24, 0
+	in.lastData = in.expected - 1
 	in.gotRequest, in.partial, in.owed, in.stalled = false, noMessage, 0, false
 	in.results.truncate(0)
 	in.resources = 0
@@ -185,6 +187,7 @@ func (q *qp) exposed(rkey uint32, addr uint64, length uint32, need verbs.Access)
 // accept moves past a packet of a SEND or a WRITE.
 func (q *qp) accept(p *wire.Packet, kind messageKind, last bool) {
 	in := &q.in
+	in.lastData = in.expected
 	in.expected, in.partial = (in.expected+1)&wire.Mask24, kind
 	if last {
 		in.partial = noMessage

@@ -81,6 +81,21 @@ func TestRepeatedAtomicIsNotExecuted(t *testing.T) {
 	})
 }
 
+// Soft-RoCE would complete the READ or atomic without its data.
+func TestAckNeverNamesAReadOrAnAtomic(t *testing.T) {
+	for _, op := range []wire.Opcode{wire.ReadRequest, wire.FetchAdd} {
+		scripted(t, simnet.Profile{}, terms(mtu), func(t *testing.T, s *script) {
+			write := data(wire.WriteOnly, 100, 0)
+			s.hear(write, s.aimed(wire.Packet{Opcode: op, PSN: 101}, 0, 8))
+			if p := s.wantPSNs(101)[0]; p.Opcode == wire.Ack {
+				t.Errorf("opcode %#x is answered by a plain ACK", op)
+			}
+			s.hear(write)
+			s.wantAck(100, wire.SyndromeAck)
+		})
+	}
+}
+
 func TestAtomicsAreAtomicAgainstTheCPU(t *testing.T) {
 	n := simnet.NewNetwork(1)
 	a, b := newHost(t, must(n.Attach(addrA, simnet.Profile{}))), newHost(t, must(n.Attach(addrB, simnet.Profile{})))
