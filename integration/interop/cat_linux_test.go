@@ -61,8 +61,12 @@ func testCat(t *testing.T, g *guest) {
 func catBothWays(t *testing.T, g *guest, listener netip.AddrPort, size int) {
 	toGuestFile, toGuest := noiseFile(t, size, 1)
 	toHostFile, toHost := noiseFile(t, size, 2)
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
 	inGuest := func(flag string) *job {
-		return g.start(t, "%s %s cat %s %v <'%s' | cmp - '%s'", strings.Join(catSettings, " "), command(), flag, listener, toHostFile, toGuestFile)
+		j := g.start(t, "%s %s cat %s %v <'%s' | cmp - '%s'", strings.Join(catSettings, " "), command(), flag, listener, toHostFile, toGuestFile)
+		context.AfterFunc(j.failed, cancel)
+		return j
 	}
 
 	var theirs *job
@@ -71,8 +75,6 @@ func catBothWays(t *testing.T, g *guest, listener netip.AddrPort, size int) {
 		theirs, args = inGuest("--listen"), []string{"cat", listener.String()}
 		theirs.await("listening")
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	defer cancel()
 	var received bytes.Buffer
 	ours := exec.CommandContext(ctx, command(), args...)
 	ours.Env = append(append(os.Environ(), catSettings...), fmt.Sprint("VERBLINE_SOFT_ROCE=", hostAddr))

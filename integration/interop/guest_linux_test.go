@@ -2,7 +2,10 @@ package interop
 
 import (
 	"bufio"
+	"cmp"
+	"context"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -60,8 +63,9 @@ func bootGuest(t *testing.T) *guest {
 type job struct {
 	t      *testing.T
 	line   string
-	lines  *bufio.Scanner
+	lines  chan string // closed after the exit status
 	output []string
+	failed context.Context // done once the command has failed, so that nothing waits for it
 }
 
 func (g *guest) start(t *testing.T, format string, args ...any) *job {
@@ -70,14 +74,16 @@ func (g *guest) start(t *testing.T, format string, args ...any) *job {
 	conn, err := g.control.Accept()
 	check(t, err)
 	check(t, conn.SetDeadline(time.Now().Add(patience)))
-	j := &job{t: t, line: fmt.Sprintf(format, args...), lines: bufio.NewScanner(conn)}
-	j.lines.Buffer(nil, 1<<20)
+	j := &job{t: t, line: fmt.Sprintf(format, args...), lines: make(chan string, 1000)}
+	failed, fail := context.WithCancelCause(context.Background())
+	j.failed = failed
+	go j.read(conn, fail)
 	t.Cleanup(func() {
+		_ = conn.SetDeadline(time.Now().Add(time.Second))
+		for line := range j.lines {
+			j.output = append(j.output, line)
+		}
 		if t.Failed() {
-			_ = conn.SetDeadline(time.Now().Add(time.Second))
-			for j.lines.Scan() {
-				j.output = append(j.output, j.lines.Text())
-			}
 			t.Logf("in the guest, %s:\n%.2000s", j.line, strings.Join(j.output, "\n"))
 		}
 		conn.Close()
@@ -87,16 +93,31 @@ func (g *guest) start(t *testing.T, format string, args ...any) *job {
 	return j
 }
 
+func (j *job) read(conn net.Conn, fail context.CancelCauseFunc) {
+	defer close(j.lines)
+	lines := bufio.NewScanner(conn)
+	lines.Buffer(nil, 1<<20)
+	for lines.Scan() {
+		j.lines <- lines.Text()
+		if _, status, ended := strings.Cut(lines.Text(), statusMark); ended {
+			if status != "0" {
+				fail(fmt.Errorf("the guest's command exited with status %s", status))
+			}
+			return
+		}
+	}
+	fail(fmt.Errorf("no exit status from the guest: %w", cmp.Or(lines.Err(), io.EOF)))
+}
+
 // await returns the next line that contains text.
 func (j *job) await(text string) string {
 	j.t.Helper()
-	for j.lines.Scan() {
-		line := j.lines.Text()
+	for line := range j.lines {
 		if j.output = append(j.output, line); strings.Contains(line, text) {
 			return line
 		}
 	}
-	j.t.Fatalf("no %q from the guest: %v", text, j.lines.Err())
+	j.t.Fatalf("no %q from the guest: %v", text, context.Cause(j.failed))
 	return ""
 }
 

@@ -74,6 +74,7 @@ func testOperations(t *testing.T, g *guest) {
 		other := g.start(t, "%s %s", child.AsProgram, child.Executable(t))
 		other.await("listening")
 		check(t, attempt(startDevice(t, hostAddr), func(p *peer) {
+			p.dependOn(other)
 			p.dial(netip.AddrPortFrom(guestAddr, operationsPort))
 			operate(p, true)
 		}))

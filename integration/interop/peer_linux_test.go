@@ -1,6 +1,8 @@
 package interop
 
 import (
+	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -17,6 +19,7 @@ import (
 // A peer is one end of a connection on any driver, with one request under way
 // at a time. Its methods panic with their error, which attempt returns.
 type peer struct {
+	ctx      context.Context // ends the waits of the software device's end
 	cm       verbs.CM
 	cmFD     int
 	news     chan struct{}
@@ -55,7 +58,7 @@ func get[T any](v T, err error) T {
 
 // attempt runs body on a new peer, and closes it.
 func attempt(driver verbs.Driver, body func(*peer)) (err error) {
-	p := &peer{news: make(chan struct{}, 1)}
+	p := &peer{ctx: context.Background(), news: make(chan struct{}, 1)}
 	defer func() {
 		switch r := recover().(type) {
 		case nil:
@@ -95,6 +98,9 @@ func (p *peer) open(driver verbs.Driver) {
 	p.qp = own(p, get(pd.CreateQP(verbs.QPConfig{CQ: p.cq, SendDepth: 4, RecvDepth: 4})))
 }
 
+// dependOn makes the peer give up as soon as the command at the other end fails.
+func (p *peer) dependOn(j *job) { p.ctx = j.failed }
+
 func (p *peer) nextEvent() verbs.CMEvent {
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
 		event, ok, err := p.cm.NextEvent()
@@ -107,6 +113,8 @@ func (p *peer) nextEvent() verbs.CMEvent {
 		}
 		select {
 		case <-p.news:
+		case <-p.ctx.Done():
+			need(context.Cause(p.ctx))
 		case <-time.After(patience):
 		}
 	}
@@ -189,9 +197,11 @@ func (p *peer) postReceive() {
 // poll waits for one completion, and reports whether it is of a send request.
 func (p *peer) poll() bool {
 	defer time.AfterFunc(patience, p.channel.Interrupt).Stop()
+	defer context.AfterFunc(p.ctx, p.channel.Interrupt)()
 	var c [1]verbs.Completion
 	for need(p.cq.Arm()); get(p.cq.Poll(c[:])) == 0; need(p.cq.Arm()) {
-		get(p.channel.Wait())
+		_, err := p.channel.Wait()
+		need(cmp.Or(context.Cause(p.ctx), err))
 	}
 	if c[0].Status != verbs.Success {
 		need(fmt.Errorf("request %d: %v", c[0].ID, c[0].Status))

@@ -73,6 +73,7 @@ func testRping(t *testing.T, g *guest) {
 			check(t, attempt(startDevice(t, family.host), func(p *peer) {
 				p.accept(netip.AddrPortFrom(family.host, port), func() {
 					rping = g.start(t, "rping -c -V -a %v -p %d -C %d -S %d", family.host, port, pings, pingSize)
+					p.dependOn(rping)
 				})
 				pingServer(p)
 			}))
@@ -82,6 +83,7 @@ func testRping(t *testing.T, g *guest) {
 			rping := g.start(t, "rping -s -a %v -p %d -S %d", family.guest, port, pingSize)
 			g.awaitListener(t, port)
 			check(t, attempt(startDevice(t, family.host), func(p *peer) {
+				p.dependOn(rping)
 				p.dial(netip.AddrPortFrom(family.guest, port))
 				pingClient(p)
 			}))
@@ -97,8 +99,10 @@ func testRping(t *testing.T, g *guest) {
 		}))
 	})
 	t.Run("no listener here", func(t *testing.T) {
-		startDevice(t, hostAddr)
-		g.start(t, "rping -c -a %v -p 1 -C 1", hostAddr).await("RDMA_CM_EVENT_REJECTED, error 8")
+		// Only a device that is in use answers.
+		check(t, attempt(startDevice(t, hostAddr), func(*peer) {
+			g.start(t, "rping -c -a %v -p 1 -C 1", hostAddr).await("RDMA_CM_EVENT_REJECTED, error 8")
+		}))
 	})
 	g.record(nil)
 	t.Run("tshark", func(t *testing.T) {
