@@ -43,7 +43,7 @@ func TestCommand(t *testing.T) {
 	do("get", strings.Repeat("k", maxKey+1)).Expect(t, 1, "a key may have")
 
 	// Two of the largest values do not fit together.
-	largest := makeValue(1, 1, maxValue)
+	largest := fillValue(make([]byte, maxValue), 1, 1)
 	for _, key := range []string{"first", "second"} {
 		set := host.Command(t, "set", server.Addr, key, "-")
 		set.Stdin = bytes.NewReader(largest)
@@ -57,42 +57,60 @@ func TestCommand(t *testing.T) {
 	server.Wait().Expect(t, 0)
 }
 
-// makeValue repeats a record of the key, a version and the size, so that any part
+const recordSize = 16
+
+func record(key, version uint32, size int) []byte {
+	b := binary.LittleEndian.AppendUint64(make([]byte, 0, recordSize), uint64(key)<<32|uint64(version))
+	return binary.LittleEndian.AppendUint64(b, uint64(size))
+}
+
+// fillValue repeats a record of the key, a version and the size, so that any part
 // of another value shows.
-func makeValue(key, version uint32, size int) []byte {
-	record := binary.LittleEndian.AppendUint64(nil, uint64(key)<<32|uint64(version))
-	record = binary.LittleEndian.AppendUint64(record, uint64(size))
-	return bytes.Repeat(record, size/len(record)+1)[:size]
+func fillValue(value []byte, key, version uint32) []byte {
+	for n := copy(value, record(key, version, len(value))); n < len(value); {
+		n += copy(value[n:], value[:n])
+	}
+	return value
+}
+
+func isWhole(value []byte, key uint32) bool {
+	return bytes.HasPrefix(value, record(key, binary.LittleEndian.Uint32(value), len(value))) &&
+		bytes.HasPrefix(value, value[recordSize:])
 }
 
 // churn gets and sets a few keys, with values of any size up to largest, and checks
-// all that it gets. It calls progress after every few hits.
+// all that it gets. It calls progress after every few hits. Most of its time goes
+// to copying values, so that a signal often stops it in the middle of one.
 func churn(ctx context.Context, c *client, largest int, progress func()) error {
-	var buf []byte
+	buf := make([]byte, 64+largest)
 	for hits := 0; ; {
 		key := rand.Uint32N(12)
-		if rand.N(4) == 0 {
-			size := 64 + rand.N(largest>>(rand.N(3)*rand.N(6)))
-			if err := c.set(ctx, fmt.Sprint(key), makeValue(key, rand.Uint32(), size)); err != nil {
+		size := 64 + rand.N(largest>>(rand.N(2)*rand.N(12)))
+		if err := c.set(ctx, fmt.Sprint(key), fillValue(buf[:size], key, rand.Uint32())); err != nil {
+			return err
+		}
+		for i := range uint32(8) { // its own key, and now and then another
+			key := (key + i/7*rand.Uint32N(12)) % 12
+			switch got, err := c.get(ctx, fmt.Sprint(key), buf); {
+			case errors.Is(err, errMiss):
+			case err != nil:
 				return err
+			case !isWhole(got, key):
+				return fmt.Errorf("key %d gave a torn value, or another's", key)
+			default:
+				hits++
 			}
 		}
-		got, err := c.get(ctx, fmt.Sprint(key), buf)
-		switch {
-		case errors.Is(err, errMiss):
-			continue
-		case err != nil:
-			return err
-		case !bytes.Equal(got, makeValue(key, binary.LittleEndian.Uint32(got), len(got))):
-			return fmt.Errorf("key %d gave a torn value, or another's", key)
-		}
-		if buf, hits = got, hits+1; hits%4 == 0 {
+		if hits >= 8 {
+			hits = 0
 			progress()
 		}
 	}
 }
 
 func TestClientsThatStopAndDieSeeOnlyWholeValues(t *testing.T) {
+	// Only on shm can a stopped client be in the middle of a copy.
+	rounds := map[verbline.Path]int{verbline.PathSHM: 32, verbline.PathRDMA: 12, verbline.PathTCP: 12}
 	for path, largest := range map[verbline.Path]int{verbline.PathSHM: 2 << 20, verbline.PathRDMA: 256 << 10, verbline.PathTCP: 256 << 10} {
 		t.Run(path.String(), func(t *testing.T) {
 			role := child.NewRole(t, "client", func(args []string) {
@@ -106,7 +124,7 @@ func TestClientsThatStopAndDieSeeOnlyWholeValues(t *testing.T) {
 			node, address := startServer(ctx, t, path, 3*largest)
 			start := func() *child.Process { return child.Start(t, role.Command(t, address)) }
 			clients := []*child.Process{start(), start(), start()}
-			for round := range 12 {
+			for round := range rounds[path] {
 				i := rand.N(len(clients))
 				advance(t, clients[i])
 				time.Sleep(rand.N(2 * time.Millisecond))
