@@ -4,12 +4,14 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/verbline/verbline"
 	"github.com/verbline/verbline/internal/testkit/simnet"
 	"github.com/verbline/verbline/internal/verbs"
+	"github.com/verbline/verbline/internal/verbs/softroce"
 )
 
 // simulatedNode returns a Node whose RDMA device is on network, and whose TCP is real.
@@ -104,5 +106,16 @@ func TestHostThatDropsRoCEIsWaitedForOnce(t *testing.T) {
 	}
 	if n := len(resolved); n == 0 || n > dials/5 { // one dial, and the probes
 		t.Errorf("%d requests for %d dials", n, dials)
+	}
+}
+
+func TestFreePortIsFreeForRDMAToo(t *testing.T) {
+	for _, paths := range [][]verbline.Path{only(rdma), only(rdma, tcp)} {
+		node, device := simulatedNode(t, simnet.NewNetwork(1), simnet.Profile{}, verbline.Config{Paths: paths})
+		device.FailAllocation(1, syscall.EADDRINUSE, softroce.ID)
+		s := listenOn(t, node, "tcp", device.Addr().String()+":0")
+		if status := s.listener.Paths()[0]; !status.Live || device.FailAllocation(0, nil) {
+			t.Errorf("with %v, the listener has %+v, or no port was taken", paths, status)
+		}
 	}
 }

@@ -47,7 +47,11 @@ type ListenConfig struct {
 // Listen is like the function [Listen]. Once it has returned, ctx has no effect on the
 // listener.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
-	return lc.start(network, func(l *listener) error {
+	attempts := 1
+	if _, port, err := net.SplitHostPort(address); network != "unix" && (address == "" || err == nil && (port == "" || port == "0")) {
+		attempts = freePortAttempts
+	}
+	return lc.start(network, attempts, func(l *listener) error {
 		config := lc.Net
 		if config == nil {
 			config = new(net.ListenConfig)
@@ -75,7 +79,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 // Adopt refuses any other type of listener, because the fast paths would bypass
 // whatever a wrapper does. Put TLS, filters and limits around the result instead.
 func (lc *ListenConfig) Adopt(plain net.Listener) (net.Listener, error) {
-	return lc.start(plain.Addr().Network(), func(l *listener) error {
+	return lc.start(plain.Addr().Network(), 1, func(l *listener) error {
 		switch plain.(type) {
 		case *net.TCPListener, *net.UnixListener:
 			l.listenBeside(plain.(socket))
@@ -85,7 +89,11 @@ func (lc *ListenConfig) Adopt(plain net.Listener) (net.Listener, error) {
 	})
 }
 
-func (lc *ListenConfig) start(network string, listen func(*listener) error) (net.Listener, error) {
+// freePortAttempts is how many ports a listener on port 0 tries. RDMA has ports of its
+// own, so the one that TCP picks may be taken there, by a dialer or for resuming.
+const freePortAttempts = 4
+
+func (lc *ListenConfig) start(network string, attempts int, listen func(*listener) error) (net.Listener, error) {
 	s, err := newScope(network, lc.Node, lc.Paths, lc.Quota)
 	if err == nil {
 		s.served, err = wireProtocols(lc.Protocols)
@@ -98,11 +106,17 @@ func (lc *ListenConfig) start(network string, listen func(*listener) error) (net
 	}
 	defer s.node.starting.Done()
 	s.paths = slices.Clone(s.paths)
-	l := &listener{scope: s, network: network, closed: make(chan struct{})}
-	if err := listen(l); err != nil {
-		return nil, err
+	for ; ; attempts-- {
+		l := &listener{scope: s, network: network, closed: make(chan struct{})}
+		switch err := listen(l); {
+		case attempts > 1 && l.rdmaPortTaken:
+			_ = l.close()
+		case err != nil:
+			return nil, err
+		default:
+			return l.publish(), nil
+		}
 	}
-	return l.publish(), nil
 }
 
 // listenBeside starts the fast paths at the address of package net's listener.
@@ -207,6 +221,7 @@ func (l *listener) listenFast(at shm.Address, barred error) {
 			}
 			f.Listener = l.node.fabric.engine.Listen(served, at.TCP,
 				rdma.ListenOptions{V6Only: at.V6Only, Tenant: l.tenant, IWARP: l.allowsIWARP()})
+			l.rdmaPortTaken = errors.Is(f.Live(), syscall.EADDRINUSE)
 		}
 	}
 }

@@ -73,6 +73,8 @@ type listener struct {
 
 	closed    chan struct{}
 	closeOnce sync.Once
+
+	rdmaPortTaken bool // when the listener began
 }
 
 // A fastListener is unset for a path that is not allowed.
