@@ -65,7 +65,7 @@ type Endpoint struct {
 	established  bool      // the queue pair may send
 	polled       bool      // see KeepPolled
 	heard        bool      // see TakeHeard
-	finished     bool      // the queue pair is destroyed
+	finished     bool      // the queue pair is destroyed or reset
 	resumable    Resumable // see Carry
 	principal    *Endpoint // see Accompany
 	owned        bool      // by a user, who calls Free

@@ -60,19 +60,20 @@ type Config struct {
 
 // An Engine makes connections on the devices of one driver.
 type Engine struct {
-	config    Config
-	began     time.Time
-	backlog   int
-	usage     usage
-	watcher   *watch.Watcher // replaced only while the engine has no user
-	clock     clock
-	history   history
-	slowCalls chan struct{}  // holds a token for each slow call under way
-	tasks     sync.WaitGroup // connections, devices and other goroutines; see begin
-	closing   chan struct{}
-	tags      atomic.Uint64
-	rejecting atomic.Int32 // goroutines of reject
-	scanning  atomic.Bool
+	config      Config
+	began       time.Time
+	backlog     int
+	usage       usage
+	watcher     *watch.Watcher // replaced only while the engine has no user
+	clock       clock
+	history     history
+	slowCalls   chan struct{}  // holds a token for each slow call under way
+	lateDestroy chan struct{}  // holds one while a queue pair that was reset is destroyed
+	tasks       sync.WaitGroup // connections, devices and other goroutines; see begin
+	closing     chan struct{}
+	tags        atomic.Uint64
+	rejecting   atomic.Int32 // goroutines of reject
+	scanning    atomic.Bool
 
 	opening  sync.Mutex    // held while opening a device
 	listing  sync.Mutex    // held while listing the devices
@@ -96,14 +97,15 @@ func New(config Config) *Engine {
 	}
 	config.Remotes = cmp.Or(config.Remotes, new(link.RemoteAddrs))
 	e := &Engine{
-		watcher:   new(watch.Watcher),
-		began:     time.Now(),
-		config:    config,
-		backlog:   backlog,
-		slowCalls: make(chan struct{}, maxSlowCalls),
-		closing:   make(chan struct{}),
-		devices:   map[string]*Device{},
-		owners:    map[verbs.ID]func(verbs.CMEvent){},
+		watcher:     new(watch.Watcher),
+		began:       time.Now(),
+		config:      config,
+		backlog:     backlog,
+		slowCalls:   make(chan struct{}, maxSlowCalls),
+		lateDestroy: make(chan struct{}, 1),
+		closing:     make(chan struct{}),
+		devices:     map[string]*Device{},
+		owners:      map[verbs.ID]func(verbs.CMEvent){},
 	}
 	e.history.engine = e
 	e.clock.init(config.PeerTimeout)

@@ -84,7 +84,7 @@ type Session interface {
 	// silent for so long that a keepalive is due, and second that about a second
 	// has passed since it was last set.
 	Tick(probe, second bool)
-	// Finished says that the queue pair is destroyed, and that Endpoint.Err is
+	// Finished says that the queue pair is destroyed or reset, and that Endpoint.Err is
 	// set. It reports whether either side had closed in order.
 	Finished() (orderly bool)
 }

@@ -101,6 +101,9 @@ type dispatcher struct{ *Endpoint }
 func (ep dispatcher) Complete(batch []verbs.Completion) {
 	ep.Lock()
 	defer ep.Unlock()
+	if ep.finished {
+		return // its session may have gone on with another endpoint
+	}
 	for i := range batch {
 		switch done := &batch[i]; {
 		case done.ID>>tagShift != ep.tag>>tagShift:

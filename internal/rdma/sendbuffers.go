@@ -73,12 +73,13 @@ func (ep *Endpoint) ReturnSendBuffers() {
 }
 
 // leavePool ends the endpoint's use of its pool, once the queue pair is
-// destroyed. The tenant's last endpoint frees the spare blocks.
+// destroyed or reset. The tenant's last endpoint frees the spare blocks.
 func (ep *Endpoint) leavePool() {
 	p, e := ep.pool, ep.engine
 	if p == nil {
 		return
 	}
+	ep.pool = nil
 	e.mu.Lock()
 	if ep.block != nil {
 		p.blocks = append(p.blocks, ep.block)

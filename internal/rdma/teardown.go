@@ -85,26 +85,26 @@ func (ep *Endpoint) teardown() {
 		})
 		ep.drain()
 	}
-	if ep.unanswered {
+	fenced := ep.fence()
+	switch {
+	case fenced:
+		e.throttled(ep.unpin)
+	case ep.unanswered:
 		e.closeID(ep.id) // ends the request, which holds the queue pair
 		ep.destroy()
-	} else {
+	default:
 		e.throttled(ep.destroy)
 	}
-	e.closeID(ep.id) // may wait behind an unanswered one, and the driver bounds its threads
-
-	ep.Lock()
-	ep.conclude()
-	ep.StopPolled()
-	ep.finished = true
-	for _, m := range ep.dropped {
-		ep.DropWindow(m, false)
+	if !fenced {
+		e.closeID(ep.id) // may wait behind an unanswered one, and the driver bounds its threads
 	}
-	owned, orderly := ep.owned, ep.session.Finished() || ep.fault == faultClosed
-	if ep.principal != nil {
-		ep.principal.tasks.Done()
+	owned, orderly := ep.finish()
+	if fenced {
+		e.lateDestroy <- struct{}{}
+		ep.destroy()
+		<-e.lateDestroy
+		e.closeID(ep.id)
 	}
-	ep.Unlock()
 
 	if ep.device != nil {
 		ep.device.leave(ep)
@@ -119,6 +119,35 @@ func (ep *Endpoint) teardown() {
 	} else if !orderly {
 		e.emit(ep.event(report.EventConnFailed, ep.err))
 	}
+}
+
+// fence resets the queue pair of a connection that is about to move, after which it
+// touches no memory. The move then need not wait for its destruction. On Soft-RoCE that
+// takes until the kernel has dropped its last packet, which is 3 s behind a pulled cable.
+func (ep *Endpoint) fence() (fenced bool) {
+	ep.Lock()
+	moving := ep.connected && ep.resumable != nil && ep.fault.outage && ep.fault.event == nil
+	ep.Unlock()
+	if moving {
+		ep.engine.throttled(func() { fenced = ep.qp.Modify(&verbs.QPAttr{Mask: verbs.AttrState, State: verbs.StateReset}) == nil })
+	}
+	return fenced
+}
+
+// finish tells the session that the queue pair can do nothing more.
+func (ep *Endpoint) finish() (owned, orderly bool) {
+	ep.Lock()
+	defer ep.Unlock()
+	ep.conclude()
+	ep.StopPolled()
+	ep.finished = true
+	for _, m := range ep.dropped {
+		ep.DropWindow(m, false)
+	}
+	if ep.principal != nil {
+		defer ep.principal.tasks.Done()
+	}
+	return ep.owned, ep.session.Finished() || ep.fault == faultClosed
 }
 
 // awaitCause gives a vague fault time to be explained, before this side's own
@@ -170,6 +199,14 @@ func (ep *Endpoint) destroy() {
 		}
 		ep.slot.Release()
 	}
+	ep.unpin()
+	for _, charge := range ep.charges {
+		charge.Release()
+	}
+}
+
+// unpin gives back the endpoint's pinned memory. It may be called again.
+func (ep *Endpoint) unpin() {
 	ep.Lock()
 	mappings := slices.DeleteFunc(slices.Collect(maps.Keys(ep.mappings)), func(m *Memory) bool { return ep.mappings[m] != ep })
 	ep.Unlock()
@@ -177,7 +214,4 @@ func (ep *Endpoint) destroy() {
 		m.unpin()
 	}
 	ep.leavePool()
-	for _, charge := range ep.charges {
-		charge.Release()
-	}
 }

@@ -137,7 +137,8 @@ func (c *conn) redial(ctx context.Context) {
 		c.Probe()
 		moves := r.moves
 		for i, rail := range r.rails {
-			if rail.tcp && r.noTCP || len(r.rails) > 1 && r.resumer.failedLately(rail) {
+			portDown := i == r.rail && !r.detached && !c.PortActive()
+			if portDown || rail.tcp && r.noTCP || len(r.rails) > 1 && r.resumer.failedLately(rail) {
 				continue
 			}
 			s, err := c.dialRail(ctx, i, attempt)

@@ -211,6 +211,56 @@ func TestPortEventMovesAtOnce(t *testing.T) {
 	})
 }
 
+// slowToDestroy is a driver whose queue pairs take 3 s to destroy, as Soft-RoCE's
+// do while the kernel holds their packets for a neighbour that does not answer.
+type (
+	slowToDestroy struct{ verbs.Driver }
+	slowDevice    struct{ verbs.Device }
+	slowPD        struct{ verbs.PD }
+	slowQP        struct{ verbs.QP }
+)
+
+func (d slowToDestroy) Open(name string) (verbs.Device, error) {
+	device, err := d.Driver.Open(name)
+	return slowDevice{device}, err
+}
+
+func (d slowDevice) AllocPD() (verbs.PD, error) {
+	pd, err := d.Device.AllocPD()
+	return slowPD{pd}, err
+}
+
+func (p slowPD) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	qp, err := p.PD.CreateQP(config)
+	return slowQP{qp}, err
+}
+
+func (q slowQP) Close() error {
+	time.Sleep(3 * time.Second)
+	return q.QP.Close()
+}
+
+func TestMoveDoesNotWaitForTheOldQueuePairsDestruction(t *testing.T) {
+	slow := Options{Tune: func(c *rdma.Config) { c.Driver = slowToDestroy{c.Driver} }}
+	simulateResuming(t, resumeOptions{Options: slow, rails: true}, func(t *testing.T, w *resuming) {
+		var ends [10][2]End
+		for i := range ends {
+			ends[i][0], ends[i][1] = w.pair()
+		}
+		w.Client.Driver.SetPort(false)
+		began := time.Now()
+		for _, pair := range ends {
+			Exchange(t, pair[0], pair[1])
+		}
+		if took := time.Since(began); took > 100*time.Millisecond {
+			t.Errorf("they moved after %v", took)
+		}
+		if Pass(time.Minute); len(w.Client.Driver.QPs()) != 0 {
+			t.Error("an old queue pair is left")
+		}
+	})
+}
+
 func TestManyConnectionsMove(t *testing.T) {
 	simulateResuming(t, resumeOptions{tcp: true}, func(t *testing.T, w *resuming) {
 		var ends []End
