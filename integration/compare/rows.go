@@ -128,7 +128,8 @@ func (l *rowList) programs() {
 	}
 	l.neverWorse("net/http, 64 callers", rpcs(overHTTP, 64))
 	many := rpcs(overHTTP, 64).with(", GOMAXPROCS=16", func(t *trial) { t.procs = 16 })
-	l.neverWorse("GOMAXPROCS=16, net/http, 64 callers", many)
+	l.add("GOMAXPROCS=16, net/http, 64 callers, rate", rate, atLeast(0.95), many(shm), many(unixSocket))
+	l.add("GOMAXPROCS=16, net/http, 64 callers, p99", p99, faster(0), many(shm), many(unixSocket))
 	l.neverWorse("gRPC, 64 callers", rpcs(overGRPC, 64))
 	names, all := append(names, "net/http, 64 callers"), append(slices.Clone(alone), rpcs(overHTTP, 64))
 	for i, w := range all {

@@ -104,7 +104,8 @@ func (c *conn) open() error {
 	s.ring, s.piece, s.growth.rings, r.ring = s.small, pieceSize(0), make([]senderRing, 1), r.small
 	c.accepted.Store(!c.dialer || !c.extended)
 	// The first answer waits for the listener's goroutines, which need the CPU.
-	r.waiter.Skip(2)
+	r.forAnswer.Skip(2)
+	r.forMore.Skip(2)
 	c.doorbell.serve(link.Send, s.writer, c.sendable)
 	c.doorbell.serve(link.Recv, r.reader, c.receivable)
 	return c.transport.add(c)

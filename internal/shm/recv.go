@@ -38,9 +38,13 @@ type receiver struct {
 	follower *time.Timer
 	lock     *wait.Mutex // the connection's
 
-	waiter wait.Waiter
-	_      [wordSpacing]byte // the sender reads the gauge for every record
-	gauge  floodGauge
+	// A wait that follows a write differs from one that does not. net/http's server, for
+	// one, waits for the next request after it writes, and for nothing while its handler runs.
+	forAnswer, forMore wait.Waiter
+	sentAtWait         uint64 // the bytes that this end had sent when its last wait ended
+
+	_     [wordSpacing]byte // the sender reads the gauge for every record
+	gauge floodGauge
 }
 
 // Peek implements link.Link.
@@ -177,7 +181,7 @@ func (c *conn) report() {
 	// Store, then load: pairs with the writer's arming and second look in park.
 	r.consumed.Store(r.position)
 	if r.writer.Load()&flagParked != 0 {
-		r.waiter.ExpectWakeUp()
+		r.expectWakeUp()
 		c.doorbell.notify(r.writer)
 	}
 }

@@ -205,7 +205,7 @@ func (s *sender) publish(headerWord *atomic.Uint64, word uint64) (parked bool) {
 }
 
 func (c *conn) wakeReader() {
-	c.recv.waiter.ExpectWakeUp()
+	c.recv.expectWakeUp()
 	c.doorbell.notify(c.send.reader)
 }
 

@@ -11,17 +11,32 @@ import (
 
 // Wait implements link.Link. It polls, or has the poller poll, or parks.
 func (c *conn) Wait(d link.Direction) {
-	waiter := &c.recv.waiter
 	if d == link.Send {
-		waiter = &c.send.waiter
 		c.awaitRoom()
-	} else {
-		c.awaitRecord()
+		c.wasWoken(link.Send, &c.send.waiter)
+		return
 	}
-	if woken := &c.doorbell.woken[d&1]; woken.Load() {
-		woken.Store(false)
-		waiter.Disregard()
+	r, waiter := &c.recv, &c.recv.forMore
+	if c.send.sent.Load() != r.sentAtWait {
+		waiter = &r.forAnswer
 	}
+	parked := c.awaitRecord(waiter)
+	if !c.wasWoken(link.Recv, waiter) {
+		if r.sentAtWait = c.send.sent.Load(); parked > 0 {
+			waiter.Parked(parked)
+		}
+	}
+}
+
+// wasWoken reports whether Wake has ended the wait, and tells its waiter.
+func (c *conn) wasWoken(d link.Direction, waiter *wait.Waiter) bool {
+	woken := &c.doorbell.woken[d&1]
+	if !woken.Load() {
+		return false
+	}
+	woken.Store(false)
+	waiter.CutShort()
+	return true
 }
 
 func (c *conn) awaitRoom() {
@@ -43,25 +58,28 @@ func (c *conn) awaitRoom() {
 	c.doorbell.park(link.Send)
 }
 
-func (c *conn) awaitRecord() {
+// awaitRecord returns how long it was parked.
+func (c *conn) awaitRecord(waiter *wait.Waiter) time.Duration {
 	if r := &c.recv; r.unusual && (r.ended || r.partial && c.moveView() != nil) {
-		return // the next Peek reports that
+		return 0 // the next Peek reports that
 	}
-	if !wait.Crowded() && (c.letWriterLead() || c.pollRecord()) || wait.Crowded() && c.delegate(link.Recv) {
-		return
+	if !wait.Crowded() && (c.letWriterLead() || c.pollRecord(waiter)) || wait.Crowded() && c.delegate(link.Recv) {
+		return 0
 	}
+	start := time.Now()
 	c.doorbell.park(link.Recv)
+	return max(time.Since(start), 1)
 }
 
 // pollRecord polls for the next record, and reports whether there is news.
-func (c *conn) pollRecord() bool {
+func (c *conn) pollRecord(waiter *wait.Waiter) bool {
 	if c.send.warm.Load() != 0 {
 		c.warmUp()
 	}
 	r := &c.recv
 	headerWord := r.headerWord()
 	seen := headerWord.Load()
-	return r.isNews(seen) || r.waiter.SpinOn(headerWord, seen, c.receivable)
+	return r.isNews(seen) || waiter.SpinOn(headerWord, seen, c.receivable)
 }
 
 // delegate leaves the polling to the poller, and reports whether there is news. The
@@ -74,6 +92,12 @@ func (c *conn) delegate(d link.Direction) bool {
 	}
 	headerWord := c.recv.headerWord()
 	return c.poller.Wait(waitSlot, headerWord, headerWord.Load(), ready)
+}
+
+// expectWakeUp says that the peer has just been woken.
+func (r *receiver) expectWakeUp() {
+	r.forAnswer.ExpectWakeUp()
+	r.forMore.ExpectWakeUp()
 }
 
 // Wake implements link.Link.

@@ -6,9 +6,11 @@
 // plain spin makes real programs slower. The rules:
 //
 //   - Poll alone for half a microsecond, or for several where recent waits were that short.
-//   - Then yield to runnable goroutines and threads between polls, unless one or two other waiters do so already.
+//   - Then yield to runnable goroutines between polls, unless one or two other waiters do so already.
+//   - Once the answer is late, yield to other threads too, since the peer may be waiting for this CPU.
 //   - Give up after a budget, which is longer while the peer is being woken.
 //   - After each miss, park at once for twice as many waits as after the last.
+//   - After a parked wait that no poll would have outlasted, park at once.
 //   - Where yields cost time slices, all the process's waiters park for a while.
 //   - With one processor, park once a millisecond, so that the netpoller and the garbage collector get to run.
 //   - Waiters beyond those few do not poll: a SharedPoller does it for them all.
@@ -29,6 +31,9 @@ const (
 	laterPolls = 16  // between yields
 
 	shortWait = 8 * time.Microsecond
+	// lateAfter is longer than a small request takes when both ends have a CPU. Yielding to
+	// threads any sooner lets in those that only look for work, and halves such a caller's rate.
+	lateAfter = 50 * time.Microsecond
 	budget    = 120 * time.Microsecond
 	// wakeBudget outlasts a parked peer's wake-up on an idle CPU. Without it, two
 	// ends that have both parked would never find their way back to polling.
@@ -48,6 +53,7 @@ type Waiter struct {
 	skip       uint16 // waits left that park at once
 	backoff    uint16 // twice what skip became at the last miss
 	before     uint16 // backoff before the last wait
+	longParks  uint16 // parked waits in a row that outlasted wakeBudget
 	streak     uint8
 	slowYields tolerance // of yields that cost a time slice
 	gaveWay    bool      // the last wait that polled was cut short for the netpoller
@@ -61,9 +67,21 @@ func (w *Waiter) ExpectWakeUp() { w.waking.Store(true) }
 // Skip makes the next n waits park at once.
 func (w *Waiter) Skip(n uint16) { w.skip = n }
 
-// Disregard says that the last Spin was cut short from this side, so that its
-// success says nothing about the peer.
-func (w *Waiter) Disregard() { w.backoff = max(w.backoff, w.before) }
+// CutShort says that the last wait was ended from this side, so that any polling was in vain.
+func (w *Waiter) CutShort() {
+	if w.backoff = max(w.backoff, w.before); w.skip == 0 {
+		w.miss()
+	}
+}
+
+// Parked says that the last wait was parked for d, until the peer ended it.
+func (w *Waiter) Parked(d time.Duration) {
+	// Now and then a wait polls all the same, because waits are also long when the
+	// process is very busy, and polling is what starts its SharedPoller.
+	if w.longParks++; d <= wakeBudget || w.longParks > maxSkip/2 {
+		w.longParks = 0
+	}
+}
 
 // Spin polls ready for as long as that is likely to pay, and reports whether
 // it came true. If not, the caller arms its wake-up, looks again and parks.
@@ -76,7 +94,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		w.skip--
 		return false
 	}
-	if mustPark() {
+	if w.longParks > 0 || mustPark() {
 		return false
 	}
 	polls := briefPolls
@@ -159,8 +177,8 @@ func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Dur
 		if ready() {
 			return time.Since(start), true
 		}
-		if runtime.NumCPU() == 1 {
-			yieldCPU() // with more CPUs it only lets in threads that look for work
+		if wasted > lateAfter || runtime.NumCPU() == 1 {
+			yieldCPU()
 		}
 		before := took
 		took = time.Since(start)

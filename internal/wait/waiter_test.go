@@ -35,6 +35,37 @@ func TestMissesBackOffAndHitsRecover(t *testing.T) {
 	})
 }
 
+func TestLongParksStopPollingUntilAShortOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var w Waiter
+		spun := 0
+		for range 2000 {
+			w.Parked(time.Millisecond)
+			spun += min(1, polls(&w, 1))
+		}
+		if spun < 1 || spun > 4 {
+			t.Errorf("%d of 2,000 waits polled after a long one", spun)
+		}
+		if w.Parked(budget); polls(&w, 1) != 1 {
+			t.Error("a wait did not poll after a short one")
+		}
+	})
+}
+
+func TestWaitsThatAreAlwaysCutShortStopPolling(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var w Waiter
+		spun := 0
+		for range 1000 {
+			spun += min(1, polls(&w, 1))
+			w.CutShort()
+		}
+		if spun > 10 {
+			t.Errorf("%d of 1,000 waits polled", spun)
+		}
+	})
+}
+
 func TestOnlyAHabitOfLosingTimeSlicesMakesWaitersPark(t *testing.T) {
 	defer parks.Store(0)
 	synctest.Test(t, func(t *testing.T) {
