@@ -240,7 +240,10 @@ func TestSuspendedCallsObeyDeadlinesAndClose(t *testing.T) {
 	}
 	both(os.ErrDeadlineExceeded, func() { check(t, a.SetDeadline(time.Now().Add(10*time.Millisecond))) })
 	check(t, a.SetDeadline(time.Time{}))
-	both(net.ErrClosed, func() { time.AfterFunc(10*time.Millisecond, func() { _ = a.Close() }) })
+	both(net.ErrClosed, func() {
+		time.Sleep(10 * time.Millisecond) // lets the calls begin
+		_ = a.Close()
+	})
 	next, peer := p()
 	defer link.Discard(peer)
 	if err := a.Replace(next, 0); !errors.Is(err, net.ErrClosed) {
