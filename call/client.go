@@ -149,7 +149,8 @@ func (c *Client) answer(s *slot, reply []byte, err error) bool {
 // false if ctx ends first.
 func (c *Client) await(ctx context.Context, s *slot) bool {
 	if c.reading.CompareAndSwap(false, true) {
-		for len(s.answered) == 0 && c.readOne(ctx) {
+		for more := true; more && len(s.answered) == 0; {
+			more = c.readOne(ctx)
 		}
 		if c.mustRead() {
 			go c.readForAll()
@@ -169,7 +170,8 @@ func (c *Client) await(ctx context.Context, s *slot) bool {
 }
 
 func (c *Client) readForAll() {
-	for c.readOne(context.Background()) && c.mustRead() {
+	for more := true; more; more = c.mustRead() {
+		c.readOne(context.Background())
 	}
 }
 

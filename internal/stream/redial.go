@@ -159,7 +159,8 @@ func (c *Conn) startRedial(l *heldLink, byCloser bool) bool {
 	c.config.Background.run(func(background context.Context) {
 		defer stop()
 		defer context.AfterFunc(background, stop)()
-		for c.redialOnce(ctx) { //nolint:revive // redialOnce does the work
+		for again := true; again; {
+			again = c.redialOnce(ctx)
 		}
 	})
 	return true
