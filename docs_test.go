@@ -28,7 +28,7 @@ import (
 )
 var (
 	ctx context.Context; err error; conn net.Conn; handler http.Handler; address string
-	node *verbline.Node; ch *verbline.Channel
+	node *verbline.Node; ch *verbline.Channel; arena *verbline.Region
 	p, buf, key, request, reply []byte; offset, size int64
 	client *call.Client; leases []verbline.Lease
 )
