@@ -77,11 +77,11 @@ type Config struct {
 	// PeerTimeout is how long an RDMA peer may be unreachable before its connections
 	// fail. The variable is VERBLINE_PEER_TIMEOUT, and the default is 30 s.
 	PeerTimeout time.Duration
-	// NoResume makes an RDMA connection fail when the adapter gives it up. By default
-	// the connection pauses, and then resumes without losing data: at the same
-	// address, on another of the Rails, or over TCP if both ends allow that.
-	// VERBLINE_RESUME=off sets NoResume.
-	NoResume bool
+	// Resume says whether an RDMA connection outlives a failure of its adapter or its
+	// network. It then pauses, and goes on without losing data: at the same address, on
+	// another of the Rails, or over TCP if both ends allow that. The variable is
+	// VERBLINE_RESUME, and the default is true.
+	Resume *bool
 	// Rails lists this host's other ways onto the RDMA network, as interface names,
 	// prefixes or addresses. Connections spread over the rails, and move to another
 	// when theirs fails. Each end must list its own. With SoftRoCE, each address
@@ -147,17 +147,12 @@ func (c Config) resolve() (Config, error) {
 		n, err := parseNumber(text)
 		return &n, err
 	}, func(tos *int) error { return between(0, 255)(*tos) })
-	spin := c.Spin == nil || *c.Spin
-	fill(&r, "Spin", "VERBLINE_SPIN", &spin, c.Spin != nil, parseSwitch, func(bool) error { return nil })
-	c.Spin = &spin
+	c.Spin = onByDefault(&r, "Spin", "VERBLINE_SPIN", c.Spin)
+	c.Resume = onByDefault(&r, "Resume", "VERBLINE_RESUME", c.Resume)
 	fill(&r, "IWARP", "VERBLINE_IWARP", &c.IWARP, c.IWARP, parseSwitch, func(bool) error { return nil })
 	fill(&r, "FallbackDelay", "VERBLINE_FALLBACK_DELAY", &c.FallbackDelay, c.FallbackDelay != 0, time.ParseDuration, between(time.Millisecond, time.Hour))
 	fill(&r, "AckTimeout", "VERBLINE_ACK_TIMEOUT", &c.AckTimeout, c.AckTimeout != 0, time.ParseDuration, between(2*ackTimeoutUnit, ackTimeoutUnit<<31))
 	fill(&r, "PeerTimeout", "VERBLINE_PEER_TIMEOUT", &c.PeerTimeout, c.PeerTimeout != 0, time.ParseDuration, between(100*time.Millisecond, 24*time.Hour))
-	fill(&r, "NoResume", "VERBLINE_RESUME", &c.NoResume, c.NoResume, func(text string) (bool, error) {
-		on, err := parseSwitch(text)
-		return !on, err
-	}, func(bool) error { return nil })
 	fill(&r, "Rails", "VERBLINE_RAILS", &c.Rails, c.Rails != nil, parseList, func(entries []string) error {
 		_, err := rails.Parse(entries)
 		return err
@@ -189,7 +184,8 @@ func (c Config) resolve() (Config, error) {
 // clone returns a copy that shares nothing which its holder could change.
 func (c Config) clone() Config {
 	c.Paths, c.SHMUsers, c.Rails = slices.Clone(c.Paths), slices.Clone(c.SHMUsers), slices.Clone(c.Rails)
-	c.Spin, c.RetryCount, c.RNRRetryCount = new(*c.Spin), new(*c.RetryCount), new(*c.RNRRetryCount)
+	c.Spin, c.Resume = new(*c.Spin), new(*c.Resume)
+	c.RetryCount, c.RNRRetryCount = new(*c.RetryCount), new(*c.RNRRetryCount)
 	if c.TOSIsSet() {
 		c.TOS = new(*c.TOS)
 	} else {
@@ -254,6 +250,13 @@ func parseNumber(text string) (int, error) {
 	return int(n), nil
 }
 
+// onByDefault fills a switch that is on unless the program or the variable turns it off.
+func onByDefault(r *resolver, field, variable string, given *bool) *bool {
+	on := given == nil || *given
+	fill(r, field, variable, &on, given != nil, parseSwitch, func(bool) error { return nil })
+	return &on
+}
+
 func parseSwitch(text string) (bool, error) {
 	switch strings.ToLower(text) {
 	case "1", "true", "yes", "on":
@@ -261,7 +264,7 @@ func parseSwitch(text string) (bool, error) {
 	case "0", "false", "no", "off":
 		return false, nil
 	}
-	return false, fmt.Errorf("%q is neither 1 nor 0", text)
+	return false, fmt.Errorf("%q is neither on nor off", text)
 }
 
 func parseSize(text string) (int, error) {

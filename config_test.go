@@ -15,7 +15,7 @@ func TestDefaults(t *testing.T) {
 	want := verbline.Config{
 		Paths: only(shm, rdma, tcp), CQSize: 2047, RetryCount: new(7), RNRRetryCount: new(7), TOS: new(0),
 		AckTimeout: 536870912, PeerTimeout: 30 * time.Second, Linger: 5 * time.Second,
-		Spin: new(true), FallbackDelay: 300 * time.Millisecond, EagerLimit: 4096, MaxFragSize: 65536, Quota: got.Quota,
+		Spin: new(true), Resume: new(true), FallbackDelay: 300 * time.Millisecond, EagerLimit: 4096, MaxFragSize: 65536, Quota: got.Quota,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
@@ -33,7 +33,7 @@ func TestFieldsWinOverVariables(t *testing.T) {
 	want := verbline.Config{
 		Paths: only(tcp, shm), SHMUsers: []string{"12", "13"}, CQSize: 1024, RetryCount: new(0), RNRRetryCount: new(0), TOS: new(104),
 		AckTimeout: 67 * time.Millisecond, PeerTimeout: time.Minute, Linger: time.Minute,
-		Spin: new(true), FallbackDelay: 2 * time.Second, IWARP: true, EagerLimit: 128 << 10, MaxFragSize: 128 << 10, Quota: got.Quota, Limits: "shm conn=2;mlx5_0 qp=1",
+		Spin: new(true), Resume: new(true), FallbackDelay: 2 * time.Second, IWARP: true, EagerLimit: 128 << 10, MaxFragSize: 128 << 10, Quota: got.Quota, Limits: "shm conn=2;mlx5_0 qp=1",
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)

@@ -45,7 +45,7 @@ func (f *fabric) open(c Config, remotes *link.RemoteAddrs, reporter report.Repor
 		Remotes:             remotes,
 		Report:              reporter,
 	}
-	if f.engine = rdma.New(config); !c.NoResume {
+	if f.engine = rdma.New(config); *c.Resume {
 		resume := native.ResumeConfig{Engine: config, Port: uint16(c.ResumePort)}
 		if len(c.Rails) > 0 {
 			if f.rails, err = openRails(c, f.engine, config); err != nil {

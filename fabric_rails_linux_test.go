@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -80,6 +81,18 @@ func TestConnectionMovesToAListedRailAndBack(t *testing.T) {
 		})
 		if moves, events := a.(*verbline.Conn).Stats().Moves, client.Stats().Events[verbline.EventConnMoved]; moves != 2 || events != 2 || !listed {
 			t.Errorf("two moves are counted as %d, with %d events, and the tables have %+v, %v", moves, events, tables, err)
+		}
+	})
+}
+
+func TestConnectionEndsWithItsQueuePairIfResumeIsOff(t *testing.T) {
+	t.Setenv("VERBLINE_RESUME", "off")
+	onTwoRails(t, true, func(t *testing.T, client, _ twoRailHost, connect func() (a, b net.Conn)) {
+		a, _ := connect()
+		client.first.SetPort(false)
+		_, _ = a.Write([]byte("lost"))
+		if _, err := a.Read(make([]byte, 1)); !errors.Is(err, syscall.ETIMEDOUT) {
+			t.Errorf("the read gives %v", err)
 		}
 	})
 }
