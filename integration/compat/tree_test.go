@@ -61,7 +61,7 @@ func checkOut(t *testing.T, repository, commit string) string {
 		return dir
 	}
 	check(t, os.MkdirAll(filepath.Dir(dir), 0o755))
-	partial, err := os.MkdirTemp(filepath.Dir(dir), "partial-")
+	partial, err := os.MkdirTemp(filepath.Dir(dir), "partial-") //nolint:usetesting // it is renamed into the cache beside it
 	check(t, err)
 	defer os.RemoveAll(partial)
 	archive := filepath.Join(t.TempDir(), "release.tar")

@@ -43,7 +43,7 @@ func TestGracefulStopLetsAStreamFinish(t *testing.T) {
 		must(err)
 		must(exchange(stream, 64))
 
-		must(server.Process.Signal(syscall.SIGTERM))
+		must(server.Signal(syscall.SIGTERM))
 		if !conn.WaitForStateChange(ctx, connectivity.Ready) {
 			t.Fatal("the server's GOAWAY never came")
 		}
