@@ -34,6 +34,9 @@ func TestKernelDoctorSelfTest(t *testing.T) {
 	peer := guest.Peer(t)
 	t.Run("alone", func(t *testing.T) { expectPassed(t, "--test") })
 	t.Run("against bench", func(t *testing.T) {
+		if !guest.Long() {
+			t.Skip("repeats the whole self-test; VERBLINE_TEST_LONG=1 runs it")
+		}
 		server := peer.Start(t, guest.Exec(guest.Binary(t), "bench", "--listen", peer.Addr.String()+":0").Env("VERBLINE_PATHS=rdma").Unprivileged(8<<20))
 		expectPassed(t, "--test", strings.Fields(server.Await(t, "listening on"))[0])
 	})

@@ -78,8 +78,8 @@ func TestKernelDoctorNamesWhatIsMissing(t *testing.T) {
 func TestKernelDoctorNamesLimits(t *testing.T) {
 	guest.Require(t)
 	t.Run("memlock", func(t *testing.T) {
-		report := examine(t, command(t).Unprivileged(16<<10), 1, false)
-		expectCheck(t, report, "memlock", doctor.Problem, "16 KiB", "ulimit -l")
+		report := examine(t, command(t).Unprivileged(8<<10), 1, false)
+		expectCheck(t, report, "memlock", doctor.Problem, "8 KiB", "ulimit -l")
 		expectCheck(t, report, "rdma", doctor.Problem, "memlock")
 	})
 	t.Run("cgroup", func(t *testing.T) {

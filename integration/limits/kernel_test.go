@@ -19,6 +19,9 @@ import (
 // bulk is enough traffic to make a connection ask for larger windows.
 const bulk = 1 << 20
 
+// ordinary is enough to make it borrow a block of send buffers, which is one more object.
+const ordinary = 100
+
 // One peer serves all the cases, since starting a process in a guest is slow.
 func TestKernelLimits(t *testing.T) {
 	p := startPeer(t)
@@ -54,7 +57,7 @@ func countsEqual(t *testing.T, p peer) {
 	for i := range 6 {
 		conn, err := connectors[i%2]()
 		must(t, err)
-		echo(t, conn, 100)
+		echo(t, conn, ordinary)
 		conns = append(conns, conn)
 		got := agree(t, node, fmt.Sprint("with connection ", i))
 		if got.handles != 1 || got.objects <= last.objects {
@@ -130,10 +133,10 @@ func everyStepFails(t *testing.T, p peer) {
 				agree(t, node, "after a refusal")
 				setKernelLimit(t, cgroup, r, "max")
 			}
-			for _, conn := range conns {
-				echo(t, conn, 100)
-			}
 			guest.Eventually(t, fmt.Sprintf("the counts to be %+v", need), func() bool { return agree(t, node, "at the end") == need })
+			for _, conn := range conns {
+				echo(t, conn, ordinary)
+			}
 			finish(t, node)
 			return refused
 		}
@@ -172,6 +175,7 @@ func windowCannotGrow(t *testing.T, p peer) {
 	conn, err := p.dialling(t, node, nil)()
 	must(t, err)
 	defer conn.Close()
+	echo(t, conn, ordinary)
 	held, registered := agree(t, node, "when connected"), usage(node.Quota(), quota.MR).Peak
 	setKernelLimit(t, parent, quota.HCAObject, held.objects)
 	echo(t, conn, bulk/2)
@@ -270,9 +274,10 @@ func tenantIsRefused(t *testing.T, p peer) {
 
 	other, err := p.dialling(t, node, nil)()
 	must(t, err)
+	echo(t, first, ordinary)
 	must(t, tenant.SetLimits(guest.Device+" pinned_bytes=0")) // revokes nothing, and stops growth
 	echo(t, first, bulk/2)
-	echo(t, other, 100)
+	echo(t, other, ordinary)
 	if usage(tenant, quota.PinnedBytes).Refusals == 0 {
 		t.Error("no window tried to grow")
 	}

@@ -256,12 +256,12 @@ func TestKernelMemlock(t *testing.T) {
 	client := guest.Role(t, "client", func() {
 		n, addr := kernelNode(t), netip.MustParseAddrPort(guest.Line())
 		limit, _ := rdma.MemlockLimit()
-		// A busy connection takes what it may, and must leave room for a hundred.
+		// A busy connection takes what it may, and must leave room for a hundred in 8 MiB.
 		busy := n.MustDial(t, addr)
 		data := Pattern()[:min(limit, 4<<20)]
 		Write(t, busy, data)
 		ends, errs := storm(t, n, addr, int(limit/native.IdlePinned)+1)
-		if len(errs) == 0 || limit == 8<<20 && len(ends) < 100 {
+		if len(errs) == 0 || int64(len(ends)) < 100*limit/(8<<20) {
 			t.Fatalf("%d dials succeed and %d fail", len(ends), len(errs))
 		}
 		for _, err := range errs {
@@ -269,7 +269,7 @@ func TestKernelMemlock(t *testing.T) {
 		}
 		fmt.Println("refused:", errs[0])
 		Check(t, finishSum(busy, data))
-		if limit == 8<<20 && guest.Long() { // without the busy one, at least 584 fit
+		if limit == 8<<20 { // without the busy one, at least 584 fit
 			Check(t, busy.Close())
 			more, errs := storm(t, n, addr, max(584-len(ends), 0))
 			Check(t, errors.Join(errs...))
@@ -283,7 +283,11 @@ func TestKernelMemlock(t *testing.T) {
 		Check(t, sendToSink(n.MustDial(t, addr), nil))
 	})
 	_, addr := startSink(t, sink)
-	for limit, words := range map[int]string{64 << 10: "64 KiB", 8 << 20: "8 MiB"} {
+	limits := map[int]string{64 << 10: "64 KiB", 1 << 20: "1 MiB"}
+	if guest.Long() {
+		limits[8<<20] = "8 MiB" // the usual limit, which takes 700 dials to reach
+	}
+	for limit, words := range limits {
 		p := guest.Local(t).Start(t, client.Unprivileged(limit))
 		p.Send(t, addr.String())
 		if refusal := p.Await(t, "refused:"); !strings.Contains(refusal, "limit is "+words) {
