@@ -2,6 +2,7 @@ package native
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -242,4 +243,33 @@ func TestStripeNeedsAFreshRequestAndTheFeature(t *testing.T) {
 			WantError(t, ReadError(b), syscall.EPROTO)
 		})
 	}
+}
+
+// The Parted frame takes the connection's own rail, so it can overtake the reply that opens its stripe.
+func TestReadOutlivesAStripeThatEndsWhileItOpens(t *testing.T) {
+	simulateResuming(t, resumeOptions{rails: true}, func(t *testing.T, w *resuming) {
+		w.pair()
+		p := w.channels(t, stripedSize)
+		Pass(20 * time.Second) // it spreads, so its stripe needs no keys
+		w.Network.SetFaults(simnet.Faults{Delay: 10 * time.Millisecond})
+		c := inner(p[0].end)
+		c.Lock()
+		c.wantStripes()
+		c.Unlock()
+		for i := 0; stripesOf(p[1].end) == 0; i++ {
+			if Pass(time.Millisecond); i == 1000 {
+				t.Fatal("the listener has no stripe")
+			}
+		}
+		w.Network.SetFaults(simnet.Faults{})
+		w.Network.SetFilter(func(from, _ netip.Addr, _ *wire.Packet) bool { return from != w.Server.Addr })
+		c = inner(p[1].end)
+		c.Lock()
+		c.endStripes()
+		c.Unlock()
+		Pass(20 * time.Millisecond)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		Check(t, p[0].move(ctx, link.Read, stripedSize))
+	})
 }

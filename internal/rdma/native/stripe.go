@@ -66,6 +66,8 @@ func (s *stripe) Agree(private []byte) (mtu int, _ error) {
 		return 0, err
 	case !c.mayStripe() || peer.place&placeStripe == 0 || len(c.striping.stripes) == maxRails:
 		return 0, errors.New("the connection takes no stripe now")
+	case s.dialer && s.number <= c.striping.gone: // no further Parted frame would come to free its operations
+		return 0, errors.New("the listener has already ended the stripe")
 	}
 	s.number = peer.epoch
 	s.startQueues(peer.receives, peer.beacon)

@@ -18,6 +18,7 @@ import (
 // each end destroys it and says so in a Parted frame.
 type striping struct {
 	number   uint32 // of the latest request
+	gone     uint32 // the highest number of a stripe that the peer has destroyed, or will with its queue pair
 	failures int    // since the connection last went relapseWithin without one
 	lastFail time.Time
 
@@ -131,6 +132,7 @@ func (c *conn) inheritStripes() {
 	for _, s := range g.stripes {
 		c.operations.Inherit(&s.operations)
 	}
+	g.gone = g.number
 	g.stripes, g.wanted, g.wishDue, g.rest, c.operations.ConfirmWrites = nil, false, false, 0, false
 }
 
@@ -155,6 +157,7 @@ func (c *conn) queueStriping() bool {
 
 // parted takes the peer's word that it has destroyed a stripe.
 func (c *conn) parted(number uint32) {
+	c.striping.gone = max(c.striping.gone, number)
 	for _, s := range c.striping.stripes {
 		if s.number == number {
 			s.peerEnded = true
