@@ -163,6 +163,7 @@ func (c *conn) lendSocket(use func(fd uintptr)) error {
 	if !c.shareSocket() {
 		return net.ErrClosed
 	}
+	c.showHangUp()
 	return c.doorbell.lend(use)
 }
 

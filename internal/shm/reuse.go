@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/wait"
@@ -71,6 +73,20 @@ func (c *conn) releaseSegment() {
 	}
 	if c.segment != nil && c.segmentUsers.Add(-1) == 0 {
 		_ = c.segment.Close()
+	}
+}
+
+// showHangUp ends the socket if the peer has closed the link but kept its own for a
+// spare, so that a program which probes the socket sees the close.
+func (c *conn) showHangUp() {
+	peerDone := stateDialerDone
+	if c.dialer {
+		peerDone = stateListenerDone
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.extended && !c.reset && stateWord(c.segment).Load()&peerDone != 0 {
+		_ = unix.Shutdown(int(c.doorbell.fd), unix.SHUT_RDWR)
 	}
 }
 

@@ -133,6 +133,32 @@ func TestSpareWakesAPeerThatWaitsForRoom(t *testing.T) {
 	}
 }
 
+// A program can probe that socket through SyscallConn, on the network unix.
+func TestLentSocketShowsTheCloseOfAPeerThatKeepsASpare(t *testing.T) {
+	keepSpares(t)
+	for closer := range 2 {
+		a, b := newRig(t).reusablePair(t)
+		ends := [2]end{a, b}
+		probe := func() (err error) {
+			_ = ends[1-closer].inner.lendSocket(func(fd uintptr) {
+				_, _, err = syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+			})
+			return err
+		}
+		if err := probe(); !errors.Is(err, syscall.EAGAIN) {
+			t.Errorf("an open connection's probe gives %v", err)
+		}
+		mustWrite(t, ends[closer], []byte("last"))
+		_ = ends[closer].Close()
+		if err := probe(); err != nil {
+			t.Errorf("after end %d has closed, the probe gives %v", closer, err)
+		}
+		if got, err := io.ReadAll(ends[1-closer]); string(got) != "last" || err != nil {
+			t.Errorf("read %q, %v", got, err)
+		}
+	}
+}
+
 type zeros struct{}
 
 func (zeros) Read(p []byte) (int, error) { return len(p), nil }
