@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -121,7 +122,11 @@ func TestStreamsSurviveCuts(t *testing.T) {
 				traffic.Go(func() { receiveControls(t, ends[1]) })
 			}
 			traffic.Wait()
-			if err := a.Close(); err != nil || !a.Link.Accepted() || t.Failed() {
+			err := a.Close()
+			if errors.Is(err, syscall.ECONNRESET) && sawClose(inner(b)) {
+				err = nil // the cut took the last acknowledgement, and the peer had no reason to stay
+			}
+			if err != nil || !a.Link.Accepted() || t.Failed() {
 				t.Errorf("seed %d: Close gives %v, and Accepted %v", seed, err, a.Link.Accepted())
 			}
 			stop()
@@ -133,6 +138,12 @@ func TestStreamsSurviveCuts(t *testing.T) {
 			t.Errorf("no cut followed a frame of kind %d: %v", kind, after)
 		}
 	}
+}
+
+func sawClose(c *conn) bool {
+	c.Lock()
+	defer c.Unlock()
+	return c.rx.closed
 }
 
 // Messages, reads, writes and additions go on while the link is cut again and again.

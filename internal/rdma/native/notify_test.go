@@ -2,6 +2,7 @@ package native
 
 import (
 	"bytes"
+	"io"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -76,6 +77,30 @@ func TestCloseWaitsForTheReplay(t *testing.T) {
 		Check(t, p[0].Send(t.Context(), []byte("last")))
 		Check(t, p[0].Close())
 		if got, err := p[1].Recv(t.Context(), nil); string(got) != "last" {
+			t.Errorf("the peer gets %q and %v", got, err)
+		}
+	})
+}
+
+// The peer ends with a disconnection that follows a Close. If that comes before the
+// request to resume, nobody is left to confirm the delivery.
+func TestCloseWhoseLastAcknowledgementIsLost(t *testing.T) {
+	simulateResuming(t, resumeOptions{}, func(t *testing.T, w *resuming) {
+		a := w.Client.MustDial(t, w.Listener.Addr())
+		taken := <-w.Listener.Accepted()
+		b := NewEnd(t, taken.Link, taken.Addrs)
+		Pass(time.Millisecond)
+		w.Network.SetFilter(func(from, _ netip.Addr, p *wire.Packet) bool { return p.Opcode == wire.Datagram || from != w.Server.Addr })
+		_, err := a.Write([]byte("last"))
+		Check(t, err)
+		closed := Start(a.Close)
+		Pass(time.Millisecond)
+		failQueuePairs(w.Client)
+		w.Network.SetFilter(nil)
+		if err := closed(); err != nil {
+			WantError(t, err, syscall.ECONNRESET)
+		}
+		if got, err := io.ReadAll(b); string(got) != "last" || err != nil || !sawClose(inner(b)) {
 			t.Errorf("the peer gets %q and %v", got, err)
 		}
 	})
