@@ -20,7 +20,7 @@ import (
 // together have no order. A Channel has up to 64 in flight, and further ones wait.
 //
 // A call never touches the caller's bytes after it returns. If its context ends first,
-// a write or an atomic may still take effect, in whole or in part.
+// a write or an atomic may still take effect, in whole or in part, and even after a later one.
 type Remote struct {
 	part   remote.Part
 	anchor *anchor

@@ -74,7 +74,7 @@ func mapSegment(fd, size int) (*Segment, error) {
 	return &Segment{mem: mem}, nil
 }
 
-func unmap(mem []byte) error { return os.NewSyscallError("munmap", unix.Munmap(mem)) }
+func unmap(mem []byte) error { return sys.Unmap(mem) }
 
 // OmitFromDumps leaves a mapping out of core dumps.
 func OmitFromDumps(mem []byte) { _ = unix.Madvise(mem, unix.MADV_DONTDUMP) }

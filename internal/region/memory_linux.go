@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -145,7 +146,7 @@ func mapDescriptor(fd, size int, writable bool) (memory, error) {
 		}
 		return memory{}, err
 	}
-	unmap := func() error { return os.NewSyscallError("munmap", unix.Munmap(bytes)) }
+	unmap := sync.OnceValue(func() error { return sys.Unmap(bytes) })
 	return memory{bytes: bytes, writable: writable, unmap: unmap}, nil
 }
 

@@ -3,6 +3,7 @@ package sys
 import (
 	"errors"
 	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -57,7 +58,7 @@ func SealedSize(fd int) (int64, error) {
 }
 
 // Map maps the first size bytes of a file, or private memory if fd is -1. A
-// child process does not inherit the mapping. unix.Munmap undoes it.
+// child process does not inherit the mapping. Unmap undoes it.
 func Map(fd, size int, writable bool) ([]byte, error) {
 	protection, flags := unix.PROT_READ, unix.MAP_SHARED
 	if writable {
@@ -66,12 +67,24 @@ func Map(fd, size int, writable bool) ([]byte, error) {
 	if fd < 0 {
 		flags = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS
 	}
-	mem, err := unix.Mmap(fd, 0, size, protection, flags)
+	start, err := unix.MmapPtr(fd, 0, nil, uintptr(size), protection, flags)
 	if err != nil {
 		return nil, os.NewSyscallError("mmap", err)
 	}
+	mem := unsafe.Slice((*byte)(start), size)
 	if err := unix.Madvise(mem, unix.MADV_DONTFORK); err != nil {
-		return nil, errors.Join(os.NewSyscallError("madvise", err), unix.Munmap(mem))
+		return nil, errors.Join(os.NewSyscallError("madvise", err), Unmap(mem))
 	}
 	return mem, nil
+}
+
+// Unmap undoes Map. Freeing a gigabyte takes a good part of a second, and a dial that
+// cannot map its segment meanwhile falls back. So Unmap avoids unix.Munmap, which holds a
+// lock of the whole process, and drops the pages in pieces, since the kernel holds one too.
+func Unmap(mem []byte) error {
+	const piece = 8 << 20
+	for rest := mem; len(rest) > piece; rest = rest[piece:] {
+		_ = unix.Madvise(rest[:piece], unix.MADV_DONTNEED) // or else munmap drops them
+	}
+	return os.NewSyscallError("munmap", unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(mem)), uintptr(len(mem))))
 }
