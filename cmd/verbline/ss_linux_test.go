@@ -106,6 +106,7 @@ func TestSSShowsFallbacksLimitsAndRates(t *testing.T) {
 	dial := func() (net.Conn, error) { return (&verbline.Dialer{Node: node}).Dial("unix", l.Addr().String()) }
 	c, err := dial()
 	must(t, err)
+	defer c.Close()
 	if _, err := dial(); err == nil {
 		t.Fatal("the limit let a second connection through")
 	}
