@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -151,6 +152,34 @@ func TestCallbacksReadAndWriteBesideCalls(t *testing.T) {
 			t.Errorf("%d bytes arrived, which are not the %d written", len(got), len(data))
 		}
 	})
+}
+
+// The kernel sends corked bytes from a timer, so for a moment they are in neither socket's queue.
+func TestCorkedBytesOfACallbackArrive(t *testing.T) {
+	node := openNode(t, verbline.Config{Paths: only(shm)})
+	s := listenOn(t, node, "tcp", "127.0.0.1:0")
+	var all sync.WaitGroup
+	for range 100 {
+		a, b := dial(t, verbline.Dialer{Node: node}, "tcp", s.address, shm), s.accept(t)
+		raw := rawOf(t, a)
+		all.Go(func() {
+			for range 3 {
+				err := raw.Control(func(fd uintptr) {
+					_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_CORK, 1)
+					_, _ = unix.Write(int(fd), []byte("corked"))
+				})
+				if err == nil {
+					_ = b.SetReadDeadline(time.Now().Add(20 * time.Second))
+					_, err = io.ReadFull(b, make([]byte, 6))
+				}
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	all.Wait()
 }
 
 func TestControlIsATCPSocket(t *testing.T) {

@@ -105,12 +105,22 @@ func (s *standIn) written() bool {
 	if s.broken.Load() != nil || s.conn.send.state.Load()&stateShut != 0 {
 		return false
 	}
-	if s.tcp && queued(s.user, unix.SIOCOUTQNSD) > 0 {
+	if s.underWay() {
 		return true
 	}
 	var first [1]byte
 	_, _, err := unix.Recvfrom(s.own, first[:], unix.MSG_PEEK|unix.MSG_DONTWAIT)
 	return err == nil
+}
+
+// underWay reports whether bytes that a callback has written may not have crossed yet.
+// Only their acknowledgement proves that they have, since the kernel may deliver them later.
+func (s *standIn) underWay() bool {
+	if !s.tcp || queued(s.user, unix.SIOCOUTQ) == 0 {
+		return false
+	}
+	_ = unix.SetsockoptInt(s.own, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) // or else the wait is for a delayed ACK
+	return queued(s.user, unix.SIOCOUTQ) > 0
 }
 
 func (s *standIn) markWrites() {
@@ -176,7 +186,7 @@ func (s *standIn) forward(ctx context.Context, sender *Sender) (err error) {
 		if buffer == nil {
 			buffer = make([]byte, maxUnread)
 		}
-		eventually(func() bool { return queued(s.user, unix.SIOCOUTQNSD) == 0 || queued(s.own, unix.SIOCINQ) > 0 })
+		eventually(func() bool { return !s.underWay() || queued(s.own, unix.SIOCINQ) > 0 })
 		n, _, failed := unix.Recvfrom(s.own, buffer, unix.MSG_DONTWAIT)
 		if n == 0 && failed == nil { // the callback has called shutdown
 			sender.state.Or(stateShut)
