@@ -14,8 +14,8 @@ import (
 
 // The chart's layout, in pixels.
 const (
-	chartWidth          = 1100
-	plotLeft, plotRight = 310, 730
+	chartWidth          = 1160
+	plotLeft, plotRight = 370, 790
 	plotTop, rowHeight  = 92, 20
 )
 
@@ -27,15 +27,16 @@ func (v verdict) advantage(ratio float64) float64 {
 	return 1 / ratio
 }
 
-// chart draws each row that has a peer and a target as a bar from parity, on a
-// scale of powers of two.
+// chart draws each row that has a target, and a peer other than Verbline itself, as a bar
+// from parity, on a scale of powers of two.
 func (rep report) chart() []byte {
-	rows := slices.DeleteFunc(slices.Clone(rep.Rows), func(v verdict) bool { return v.Ratio == 0 || v.goal() == "" || v.Status == tooFew })
-	goal := func(v verdict) float64 { return v.advantage(v.Target.AtLeast + v.Target.AtMost) }
+	rows := slices.DeleteFunc(slices.Clone(rep.Rows), func(v verdict) bool {
+		return v.Ratio == 0 || v.goal() == "" || v.Status == tooFew || v.Peer.Label == shm.String()
+	})
 	low, high := -1.0, 1.0
 	for _, v := range rows {
-		low = min(low, math.Floor(math.Log2(min(v.advantage(v.Ratio), goal(v)))))
-		high = max(high, math.Ceil(math.Log2(max(v.advantage(v.Ratio), goal(v)))))
+		low = min(low, math.Floor(math.Log2(v.advantage(v.Ratio))))
+		high = max(high, math.Ceil(math.Log2(v.advantage(v.Ratio))))
 	}
 	x := func(advantage float64) float64 {
 		return plotLeft + (plotRight-plotLeft)*(math.Log2(advantage)-low)/(high-low)
@@ -51,8 +52,8 @@ func (rep report) chart() []byte {
 	}
 	const ink, grey, blue, orange = "#1f2328", `fill="#59636e"`, "#2f7ed8", "#e8710a"
 	fmt.Fprintf(&svg, "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %[1]d %[2]d\" "+
-		"font-family=\"Helvetica, Arial, sans-serif\" font-size=\"12\" fill=\"%s\">\n", chartWidth, bottom+44, ink)
-	box(0, 0, chartWidth, bottom+44, "#fff")
+		"font-family=\"Helvetica, Arial, sans-serif\" font-size=\"12\" fill=\"%s\">\n", chartWidth, bottom+16, ink)
+	box(0, 0, chartWidth, bottom+16, "#fff")
 	text(16, 28, `font-size="17" font-weight="bold"`, "How many times better Verbline does than each peer")
 	text(16, 48, grey, fmt.Sprintf("From %d interleaved rounds on %s", rep.Rounds, rep.Machine))
 	for i := 0; i < len(rows); i += 2 {
@@ -72,22 +73,14 @@ func (rep report) chart() []byte {
 	text(plotRight+175, plotTop-8, grey, "Peer")
 	for i, v := range rows {
 		y, tip, colour := plotTop+i*rowHeight, x(v.advantage(v.Ratio)), blue
-		if v.Status == missed {
+		if v.advantage(v.Ratio) < 1 {
 			colour = orange
 		}
 		text(plotLeft-10, y+14, `text-anchor="end"`, v.title())
 		box(min(x(1), tip), y+4, max(math.Abs(tip-x(1)), 1), 12, colour)
-		box(x(goal(v))-1, y+2, 2, 16, ink)
 		text(plotRight+60, y+14, `text-anchor="end" font-weight="bold"`, units.Figures(v.advantage(v.Ratio))+"×")
 		text(plotRight+160, y+14, `text-anchor="end"`, v.Metric.format(v.Ours.Median))
 		text(plotRight+175, y+14, grey, v.Metric.format(v.Peer.Median)+", "+v.Peer.Label)
-	}
-	for i, key := range []struct {
-		width        float64
-		colour, name string
-	}{{12, blue, "target met"}, {12, orange, "target missed"}, {2, ink, "target"}} {
-		box(float64(plotLeft+130*i), bottom+16, key.width, 12, key.colour)
-		text(float64(plotLeft+130*i)+key.width+6, bottom+26, grey, key.name)
 	}
 	svg.WriteString("</svg>\n")
 	return svg.Bytes()

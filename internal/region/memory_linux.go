@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 	"strconv"
+	"sync"
 
 	"golang.org/x/sys/unix"
 

@@ -90,7 +90,9 @@ func TestCloseWhoseLastAcknowledgementIsLost(t *testing.T) {
 		taken := <-w.Listener.Accepted()
 		b := NewEnd(t, taken.Link, taken.Addrs)
 		Pass(time.Millisecond)
-		w.Network.SetFilter(func(from, _ netip.Addr, p *wire.Packet) bool { return p.Opcode == wire.Datagram || from != w.Server.Addr })
+		w.Network.SetFilter(func(from, _ netip.Addr, p *wire.Packet) bool {
+			return p.Opcode == wire.Datagram || from != w.Server.Addr
+		})
 		_, err := a.Write([]byte("last"))
 		Check(t, err)
 		closed := Start(a.Close)
