@@ -32,6 +32,7 @@ func TestNobodyElseCanResume(t *testing.T) {
 		failQueuePairs(w.Client)
 		Exchange(t, a, b)
 		w.Network.SetFilter(nil)
+		Pass(0) // the old queue pair is destroyed after the move
 		ticket, live := inner(a).resume.ticket, w.Server.Driver.Live()
 		fresh := resumeGreeting{receives: minDepth, mtu: 1024, number: ticket.number, epoch: 100}
 		guess, unknown := ticket, fresh
