@@ -218,7 +218,10 @@ func TestKernelStoppedServerIsNotOverrun(t *testing.T) {
 
 func TestKernelCat(t *testing.T) {
 	_, addr := startServer(t)
-	output := guest.Local(t).Shell(t, fmt.Sprintf(`printf 'PING\r\nQUIT\r\n' | %s cat --protocol valkey %s`, guest.Binary(t), addr))
+	// The server disconnects without waiting for its last writes, so QUIT must follow the answer.
+	const script = `{ printf 'PING\r\n'; for i in $(seq 600); do grep -qs PONG %[3]s && break; sleep 0.1; done; printf 'QUIT\r\n'; } |
+		%[1]s cat --protocol valkey %[2]s >%[3]s && cat %[3]s`
+	output := guest.Local(t).Shell(t, fmt.Sprintf(script, guest.Binary(t), addr, filepath.Join(t.TempDir(), "output")))
 	if !strings.Contains(output, "over rdma") || !strings.Contains(output, "+PONG") {
 		t.Errorf("cat printed %q", output)
 	}

@@ -35,7 +35,11 @@ func (c *conn) wasWoken(d link.Direction, waiter *wait.Waiter) bool {
 		return false
 	}
 	woken.Store(false)
-	waiter.CutShort()
+	if waiter == &c.recv.forMore {
+		waiter.CutShort()
+	} else {
+		waiter.Disregard() // the Wake may be left over from a deadline that ended no wait
+	}
 	return true
 }
 

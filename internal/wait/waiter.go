@@ -67,9 +67,13 @@ func (w *Waiter) ExpectWakeUp() { w.waking.Store(true) }
 // Skip makes the next n waits park at once.
 func (w *Waiter) Skip(n uint16) { w.skip = n }
 
-// CutShort says that the last wait was ended from this side, so that any polling was in vain.
+// Disregard says that the last Spin was cut short from this side, so that its
+// success says nothing about the peer.
+func (w *Waiter) Disregard() { w.backoff = max(w.backoff, w.before) }
+
+// CutShort is Disregard where such waits are common, and polling for them is a waste.
 func (w *Waiter) CutShort() {
-	if w.backoff = max(w.backoff, w.before); w.skip == 0 {
+	if w.Disregard(); w.skip == 0 {
 		w.miss()
 	}
 }
