@@ -73,6 +73,20 @@ func TestDelegatedWaiterHearsOfEverything(t *testing.T) {
 	}
 }
 
+// net/http's server leaves a Wake behind after each request.
+func TestLeftoverWakesDoNotStopThePollingForAnswers(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	waittest.EndParking()
+	for range 20 {
+		mustWrite(t, a, []byte("x"))
+		a.inner.Wake(link.Recv)
+		a.inner.Wait(link.Recv)
+	}
+	if waittest.EndParking(); !a.inner.recv.forAnswer.Spin(func() bool { return true }) {
+		t.Error("the next wait for an answer does not poll")
+	}
+}
+
 // More connections wait than may poll, while others close and are unmapped
 // while the poller scans.
 func TestCrowdOfConnections(t *testing.T) {

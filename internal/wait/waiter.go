@@ -34,7 +34,7 @@ const (
 	// lateAfter is longer than a small request takes when both ends have a CPU. Yielding to
 	// threads any sooner lets in those that only look for work, and halves such a caller's rate.
 	lateAfter = 50 * time.Microsecond
-	budget    = 120 * time.Microsecond
+	budget    = 160 * time.Microsecond
 	// wakeBudget outlasts a parked peer's wake-up on an idle CPU. Without it, two
 	// ends that have both parked would never find their way back to polling.
 	wakeBudget = 400 * time.Microsecond
