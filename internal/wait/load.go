@@ -21,6 +21,10 @@ const (
 	parksPerDelay = 2048
 	maxParks      = 32 * parksPerDelay
 
+	// A process in which busyParks parked waits end within busyTime is very busy.
+	busyParks = 64
+	busyTime  = 2 * time.Millisecond
+
 	// recountEvery is how often a yielding waiter looks whether GOMAXPROCS has changed.
 	recountEvery = 100 * time.Millisecond
 )
@@ -38,6 +42,13 @@ var (
 	busyPollers sharedWord // SharedPollers that have a waiter
 	parks       sharedWord // waits left that park at once
 	lastNetpoll sharedWord // time since started
+
+	// parked is written only after a wait that has cost system calls.
+	parked struct {
+		count sharedWord
+		since atomic.Int64 // time since started, at the last multiple of busyParks
+		often atomic.Bool
+	}
 
 	// cpus changes seldom.
 	cpus struct {
@@ -118,6 +129,15 @@ func noteDelay(waits int) { parks.Store(max(parks.Load(), int64(min(waits*parksP
 
 // mustPark reports whether this wait parks at once: spinning is off, or waits have been delayed.
 func mustPark() bool { return cpus.off.Load() > 0 || parks.Load() > 0 && parks.Add(-1) >= 0 }
+
+// parksAreFrequent counts a parked wait, and reports whether the process is very busy with them.
+func parksAreFrequent() bool {
+	if parked.count.Add(1)%busyParks == 0 {
+		now := time.Since(started)
+		parked.often.Store((now - time.Duration(parked.since.Swap(int64(now)))).Abs() < busyTime)
+	}
+	return parked.often.Load()
+}
 
 // networkDue reports true once a millisecond. Go polls the network only when a
 // processor has nothing to run, which a yielding waiter keeps from happening.

@@ -80,9 +80,9 @@ func (w *Waiter) CutShort() {
 
 // Parked says that the last wait was parked for d, until the peer ended it.
 func (w *Waiter) Parked(d time.Duration) {
-	// Now and then a wait polls all the same, because waits are also long when the
-	// process is very busy, and polling is what starts its SharedPoller.
-	if w.longParks++; d <= wakeBudget || w.longParks > maxSkip/2 {
+	// Waits are also long when the process is very busy, and polling is what starts its
+	// SharedPoller. So they do not count then, and otherwise one polls now and then.
+	if w.longParks++; parksAreFrequent() || d <= wakeBudget || w.longParks > maxSkip/2 {
 		w.longParks = 0
 	}
 }

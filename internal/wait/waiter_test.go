@@ -38,8 +38,16 @@ func TestMissesBackOffAndHitsRecover(t *testing.T) {
 func TestLongParksStopPollingUntilAShortOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w Waiter
+		for range 2 * busyParks { // all at one instant
+			w.Parked(time.Millisecond)
+		}
+		if polls(&w, 1) != 1 {
+			t.Error("a wait in a very busy process did not poll")
+		}
+		parked.often.Store(false)
 		spun := 0
 		for range 2000 {
+			time.Sleep(time.Millisecond)
 			w.Parked(time.Millisecond)
 			spun += min(1, polls(&w, 1))
 		}
