@@ -15,28 +15,72 @@ const (
 	writePause     = 5 * time.Millisecond
 )
 
+// slowAnswer decides whether a timer is stopped once it has nothing left to watch.
+// A timer that fires wakes the process, which costs about as much as a message.
+// Among quick answers that is nothing, and setting it for each would cost more.
+const slowAnswer = 100 * time.Microsecond
+
 // A run is a sender's writes since its last pause.
 type run struct {
 	writes int
+	grown  bool // an unsignaled write is queued
 	pause  stall
+	timed  time.Time // when pause's timer was set, until the peer has next read everything
+	rested time.Time // when that timer was stopped, until the next write
 }
 
 // signalWrite reports whether the frame that ends a write must be signaled.
 func (c *conn) signalWrite() bool {
 	r := &c.tx.run
+	if !r.rested.IsZero() {
+		if time.Since(r.rested) >= writePause {
+			r.writes = 0
+		}
+		r.rested = time.Time{}
+	}
 	if r.writes < signaledWrites && !c.iwarp {
 		r.writes++
 		return true
 	}
-	r.writes = signaledWrites + 1
-	r.pause.lasted(c, c.tx.posted, writePause)
+	r.writes, r.grown = signaledWrites+1, true
 	return false
+}
+
+// post posts what is queued, and only then sets the timers that watch it, since
+// setting one can take a system call.
+func (c *conn) post() {
+	c.PostSends()
+	c.watchTail()
+	if r := &c.tx.run; r.grown {
+		r.grown = false
+		c.runPaused()
+	}
+}
+
+// runPaused reports whether nothing has been written for writePause, and otherwise keeps watch.
+func (c *conn) runPaused() bool {
+	r := &c.tx.run
+	if !r.pause.timing {
+		r.timed = time.Now()
+	}
+	return r.pause.lasted(c, c.tx.posted, writePause)
+}
+
+// allRead notes that the peer has read every write, so that no probe need follow them.
+func (r *run) allRead() {
+	if r.timed.IsZero() {
+		return
+	}
+	if now := time.Now(); now.Sub(r.timed) > slowAnswer && r.pause.stop() {
+		r.rested = now
+	}
+	r.timed = time.Time{}
 }
 
 // checkRun ends a long run of writes that has paused.
 func (c *conn) checkRun() {
 	tx := &c.tx
-	if tx.run.writes > signaledWrites && tx.run.pause.lasted(c, tx.posted, writePause) {
+	if tx.run.writes > signaledWrites && tx.run.rested.IsZero() && c.runPaused() {
 		if tx.run.writes = 0; max(tx.delivered, tx.consumed) < tx.posted {
 			c.keepalive.due = true // even behind one that is outstanding, which covers less
 		}

@@ -108,3 +108,10 @@ func (s *stall) lasted(c *conn, position uint64, after time.Duration) bool {
 	})
 	return false
 }
+
+// stop ends the timing, and reports whether that was in time to keep the timer from firing.
+func (s *stall) stop() bool {
+	stopped := s.timing && s.timer.Stop()
+	s.timing = s.timing && !stopped
+	return stopped
+}

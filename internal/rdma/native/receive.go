@@ -24,6 +24,9 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 		if err := c.tx.acknowledge(h.consumed); err != nil {
 			return err
 		}
+		if c.tx.consumed == c.tx.posted {
+			c.tx.run.allRead()
+		}
 		c.dropFormerWindow()
 		c.Notify(link.Send)
 	}

@@ -22,8 +22,8 @@ const (
 	maxTailProbes = 3
 )
 
-// A tailWatch times one signaled request at once. A busy connection thus reads the
-// clock twice in each timeout, and not for each request.
+// A tailWatch times one signaled request at once. A connection with quick answers
+// thus reads the clock twice in each timeout, and not for each request.
 type tailWatch struct {
 	trips    roundtrip.Estimator
 	timer    *time.Timer
@@ -62,11 +62,11 @@ func (t *tailWatch) completed(sequence uint32) {
 	if !t.waiting || int32(sequence-t.sequence) < 0 {
 		return
 	}
-	known := t.trips.Known()
+	known, took := t.trips.Known(), time.Since(t.since)
 	if t.waiting = false; t.probes == 0 {
-		t.trips.Sample(time.Since(t.since))
+		t.trips.Sample(took)
 	}
-	if !known && t.timer.Stop() { // the first timeout is too long to sit out
+	if (!known || took > slowAnswer) && t.timer.Stop() { // the first timeout is too long to sit out
 		t.running = false
 	}
 }

@@ -22,10 +22,14 @@ func call(t *testing.T, a, b End, size int) {
 
 // Whichever packet of a run of calls is lost, nobody waits for the ACK timeout.
 func TestOneLostPacketCostsMilliseconds(t *testing.T) {
-	for _, c := range []struct{ size, warm, packets int }{{64, 2, 60}, {64, 2 * signaledWrites, 20}, {16 << 10, 1, 120}} {
+	const near, far = 5 * time.Microsecond, slowAnswer
+	for _, c := range []struct {
+		size, warm, packets int
+		delay               time.Duration
+	}{{64, 2, 60, near}, {64, 2 * signaledWrites, 20, near}, {16 << 10, 1, 120, near}, {64, 2, 20, far}, {64, 2 * signaledWrites, 20, far}} {
 		for victim := range int32(c.packets) {
 			Simulate(t, fixedTimer, func(t *testing.T, w *World) {
-				w.Network.SetFaults(simnet.Faults{Delay: 5 * time.Microsecond})
+				w.Network.SetFaults(simnet.Faults{Delay: c.delay})
 				a, b := w.Pair()
 				for range c.warm {
 					call(t, a, b, c.size)
@@ -65,4 +69,36 @@ func TestHealthyLinkIsNotProbed(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A timer that fired between slow calls would wake the process as often as they do.
+func TestSlowCallsLeaveNoTimerSet(t *testing.T) {
+	Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+		w.Network.SetFaults(simnet.Faults{Delay: slowAnswer})
+		a, b := w.Pair()
+		c := a.Link.(*conn)
+		for i := range 2 * signaledWrites {
+			call(t, a, b, 64)
+			Pass(slowAnswer)
+			c.Lock()
+			tail, pause := c.tail.running, c.tx.run.pause.timing
+			c.Unlock()
+			if i > signaledWrites/2 && (tail || pause) { // the handshake's timer has run out by then
+				t.Fatalf("after call %d, the tail's timer is set: %v, and the run's: %v", i, tail, pause)
+			}
+		}
+
+		if writes := c.tx.run.writes; writes <= signaledWrites {
+			t.Fatalf("the calls made a run of only %d writes", writes)
+		}
+
+		// The pause is noticed all the same, so the next write asks for a completion.
+		Pass(writePause)
+		Transfer(t, a, b, 10)
+		Pass(5 * slowAnswer)
+		w.Network.Blackhole(w.Server.Addr, true)
+		if pending := c.Delivery().Pending; pending != 0 {
+			t.Errorf("%d bytes are not known to have arrived", pending)
+		}
+	})
 }

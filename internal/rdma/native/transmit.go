@@ -57,8 +57,7 @@ func (c *conn) transmit() {
 		c.queueAck()
 	}
 	c.queueProbe()
-	c.PostSends()
-	c.watchTail()
+	c.post()
 	c.committed = c.committed || c.dialer
 	if !c.tx.unsent() || c.rx.closed {
 		c.StopPolled()

@@ -159,8 +159,7 @@ func (c *conn) put(head, p []byte) bool {
 	buffer := c.queue.buffer
 	payload := c.queueFrame(header{kind: frameData, length: uint32(n)}, head, p)
 	c.queue.direct[buffer] = directFrame{tx.posted - uint64(n), payload}
-	c.PostSends()
-	c.watchTail()
+	c.post()
 	return true
 }
 
