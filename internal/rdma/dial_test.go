@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -76,12 +75,12 @@ func TestChurn(t *testing.T) {
 					if open.QPs != 500 || open.Pollers > 4 || !noResize && open.CQs > 4 || noResize && open.CQs <= 4 {
 						t.Fatalf("round %d: %+v", round, open)
 					}
-					if round > 0 && runtime.NumGoroutine() > first.goroutines+5 {
-						t.Fatalf("%d goroutines with connections and %d without", runtime.NumGoroutine(), first.goroutines)
+					if round > 0 && Goroutines(t) > first.goroutines+5 {
+						t.Fatalf("%d goroutines with connections and %d without", Goroutines(t), first.goroutines)
 					}
 					closeAll(t, ends)
 					Pass(0)
-					now := tally{w.Server.Driver.Live(), runtime.NumGoroutine(), w.Server.DeviceStats().PinnedBytes}
+					now := tally{w.Server.Driver.Live(), Goroutines(t), w.Server.DeviceStats().PinnedBytes}
 					if round == 0 {
 						first = now
 					}

@@ -3,7 +3,6 @@ package rdma_test
 import (
 	"errors"
 	"io"
-	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -64,7 +63,7 @@ func TestWriterSeesEPIPEWhenTheDisconnectionComesFirst(t *testing.T) {
 func TestUnusedEngineHoldsNothing(t *testing.T) {
 	Simulate(t, Options{}, func(t *testing.T, w *World) {
 		Pass(0)
-		before := runtime.NumGoroutine()
+		before := Goroutines(t)
 		for range 2 {
 			a, b := w.Pair()
 			_, registration := Register(t, a, 4096, link.Sink)
@@ -74,8 +73,8 @@ func TestUnusedEngineHoldsNothing(t *testing.T) {
 			}
 			Check(t, registration.Close())
 			Pass(rdma.IdleClose)
-			if live := w.Client.Driver.Live(); live != (simnet.Objects{}) || runtime.NumGoroutine() > before {
-				t.Errorf("%+v are left, and %d goroutines where there were %d", live, runtime.NumGoroutine(), before)
+			if live := w.Client.Driver.Live(); live != (simnet.Objects{}) || Goroutines(t) > before {
+				t.Errorf("%+v are left, and %d goroutines where there were %d", live, Goroutines(t), before)
 			}
 			if w.Server.Driver.Live().Devices != 1 || len(w.Client.Events(report.EventDeviceDown)) > 0 {
 				t.Error("a listener's device is closed, or the closing is reported as a failure")

@@ -5,6 +5,8 @@ import (
 	"net"
 	"net/netip"
 	"runtime"
+	"runtime/pprof"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -99,6 +101,19 @@ func (w *World) Pair() (dialed, accepted End) {
 func Pass(d time.Duration) {
 	time.Sleep(cmp.Or(d, 10*time.Millisecond))
 	synctest.Wait()
+}
+
+// Goroutines counts the goroutines of the running simulation. runtime.NumGoroutine would
+// also count those outside it, and those that have ended but are not yet recycled.
+func Goroutines(t *testing.T) int {
+	t.Helper()
+	var stacks strings.Builder
+	Check(t, pprof.Lookup("goroutine").WriteTo(&stacks, 2))
+	n := strings.Count(stacks.String(), ", synctest bubble ")
+	if n == 0 {
+		t.Fatal("no stack is marked as part of a simulation")
+	}
+	return n
 }
 
 // Profiles are the kinds of device that a protocol must work on.
