@@ -33,7 +33,7 @@ const (
 const AsProgram = programVariable + "=1"
 
 // Main is the body of TestMain. In any process that the tests start from the same
-// binary, other than a [Role], it runs program in place of the tests.
+// binary, other than a [Role] or a fuzzing worker, it runs program in place of the tests.
 func Main(m *testing.M, program func()) {
 	if IsProgram() {
 		program()
@@ -44,7 +44,9 @@ func Main(m *testing.M, program func()) {
 }
 
 // IsProgram reports, before the tests run, whether this process is to be the program.
-func IsProgram() bool { return os.Getenv(programVariable) != "" && CurrentRole() == "" }
+func IsProgram() bool {
+	return os.Getenv(programVariable) != "" && CurrentRole() == "" && !slices.Contains(os.Args, "-test.fuzzworker")
+}
 
 // Executable returns the path of the test binary.
 func Executable(t testing.TB) string {

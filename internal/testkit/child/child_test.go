@@ -28,6 +28,11 @@ func TestProgram(t *testing.T) {
 	p.Wait().Expect(t, 3, "input")
 }
 
+// Go starts its fuzzing workers from the test binary, with the tests' environment.
+func TestFuzzingWorkerIsNotTheProgram(t *testing.T) {
+	child.Run(t, child.Self(t, "-test.fuzzworker", "-test.list=^TestRoles$")).Expect(t, 0, "TestRoles")
+}
+
 func TestRoles(t *testing.T) {
 	t.Run("a name (with) pattern+characters", func(t *testing.T) {
 		passes := child.NewRole(t, "passes", func(args []string) { fmt.Println("got", args) })
