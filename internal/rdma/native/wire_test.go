@@ -77,9 +77,15 @@ func TestBadGreetings(t *testing.T) {
 func FuzzGreeting(f *testing.F) {
 	f.Add(goldenGreeting)
 	f.Add(goldenRefusal)
+	f.Add(greeting{version: 1, receives: 16, mtu: 1024, features: featureSocket, port: 80, ticket: "ticket"}.encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if g, err := parseGreeting(b); err == nil && !bytes.Equal(g.encode()[preambleSize:], b[preambleSize:greetingSize]) {
-			t.Errorf("%x reads as %+v", b, g)
+		if g, err := parseGreeting(b); err == nil {
+			// The parser ignores padding and fields that it does not know, so b may be longer.
+			encoded := g.encode()
+			again, err := parseGreeting(encoded)
+			if again != g || err != nil || !bytes.HasPrefix(b[preambleSize:], encoded[preambleSize:]) {
+				t.Errorf("%x reads as %+v, which is written as %x", b, g, encoded)
+			}
 		}
 		if r, err := parseRefusal(b); err == nil && r.String() == "" {
 			t.Errorf("refusal %d has no words", r)
