@@ -21,7 +21,12 @@ func TestMain(m *testing.M) { child.Main(m, main) }
 type starter func(addr, name string) (bound string, stop func() error)
 
 func TestEndsOnTheFastPathAgain(t *testing.T) {
+	// The paths take turns. Between fork and exec, one subtest's child would hold the
+	// socket that the other has just closed, and the kernel would still give it clients.
+	var turn sync.Mutex
 	exampletest.EachPath(t, func(t *testing.T, path verbline.Path) {
+		turn.Lock()
+		t.Cleanup(turn.Unlock)
 		host := exampletest.NewHost(path)
 		start := asProcesses(t, host)
 		if path == verbline.PathRDMA {
