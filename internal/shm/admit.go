@@ -57,7 +57,10 @@ func (l *listener) admit(socket *os.File, message *[greetingSize]byte, files []*
 	if err == nil {
 		addrs, err = l.welcome(c, message, files)
 	}
-	if closeFiles(files); err == nil {
+	closeFiles(files)
+	turn := l.turns.take()
+	defer l.turns.end(turn)
+	if err == nil {
 		err = c.sendAnswer(addrs.Remote.Port())
 	}
 	if err != nil {
@@ -65,11 +68,12 @@ func (l *listener) admit(socket *os.File, message *[greetingSize]byte, files []*
 		link.Discard(c)
 		return
 	}
-	l.queue(c, addrs)
+	l.queue(c, addrs, turn)
 }
 
 // queue waits for the program to accept a link.
-func (l *listener) queue(c *conn, addrs link.Addrs) {
+func (l *listener) queue(c *conn, addrs link.Addrs, turn turn) {
+	<-turn // earlier turns end when the listener closes, at the latest
 	select {
 	case l.accepted <- link.Accepted{Link: c, Addrs: addrs}:
 	case <-l.ctx.Done():

@@ -44,6 +44,7 @@ type listener struct {
 	refusedAt  time.Time
 
 	accepted chan link.Accepted
+	turns    turns
 	pending  chan struct{} // a semaphore
 	ctx      context.Context
 	cancel   context.CancelFunc

@@ -48,8 +48,10 @@ func (k *dialerKeeper) serve(c *conn) {
 		return
 	}
 	defer func() { <-l.pending }()
+	turn := l.turns.take()
+	defer l.turns.end(turn)
 	if addrs, ok := k.readmit(c); ok {
-		l.queue(c, addrs)
+		l.queue(c, addrs, turn)
 	} else {
 		link.Discard(c) // the dialer's next socket gets the refusal and its reason
 	}
