@@ -95,12 +95,16 @@ func echo(_ *end, conn net.Conn) {
 	must(conn.Close())
 }
 
+// writeAndClose waits until the peer has the connection. The first release's listener
+// could otherwise accept the next step's connection before this one.
 func writeAndClose(_ *end, conn net.Conn) {
+	get(io.ReadFull(conn, make([]byte, 1)))
 	get(conn.Write(data(2, 500_000)))
 	must(conn.Close())
 }
 
 func readToEnd(_ *end, conn net.Conn) {
+	get(conn.Write([]byte{1}))
 	expectBytes(get(io.ReadAll(conn)), data(2, 500_000))
 	for {
 		if _, err := conn.Write([]byte{0}); err != nil {
