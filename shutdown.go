@@ -70,7 +70,8 @@ func (n *Node) stopConnecting() {
 
 // Shutdown closes the Node gracefully. It first closes the listeners and refuses new
 // dials. It then waits until the program has closed each of the Node's Channels and
-// Conns, and their bytes have been delivered. Finally it calls Close.
+// Conns, and their bytes have been delivered. A peer that has fallen silent gets up to two
+// seconds more to receive the end of its stream. Finally Shutdown calls Close.
 //
 // If ctx ends first, Shutdown calls Close at once, and returns ctx's error joined with
 // any error from Close.

@@ -101,7 +101,15 @@ func cat(cmd *cobra.Command, addr string, listen bool, protocols []verbline.Prot
 		}
 		return err
 	}
-	return conn.Close()
+	if err := conn.Close(); err != nil {
+		return err
+	}
+	// Close does not wait to repeat a lost end of the stream, and the process is about to exit.
+	node, err := verbline.Default()
+	if err != nil {
+		return err
+	}
+	return node.Shutdown(ctx)
 }
 
 func acceptOne(ctx context.Context, stderr io.Writer, network, addr string, protocols []verbline.Protocol) (net.Conn, error) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"sync"
+	"time"
 )
 
 // A Background owns the work that a Node's connections do outside any call:
@@ -15,7 +16,7 @@ type Background struct {
 	onLoss  func(*Conn, error)
 
 	mu        sync.Mutex
-	owed      int       // closed connections with undelivered bytes
+	owed      int       // closed connections that Wait waits for
 	settled   sync.Cond // on mu: owed has fallen
 	reporting bool      // the Node is closing, so somebody will hear of a loss
 	lost      error     // the first such loss
@@ -45,6 +46,20 @@ func (b *Background) owe() {
 	b.owed++
 }
 
+// hold makes Wait wait until release is called, or for limit at most. b may be nil.
+func (b *Background) hold(limit time.Duration) (release func()) {
+	if b == nil {
+		return nil
+	}
+	b.owe()
+	settle := sync.OnceFunc(func() { b.settle(nil, nil) })
+	timer := time.AfterFunc(limit, settle)
+	return func() {
+		timer.Stop()
+		settle()
+	}
+}
+
 // settle ends what owe began. loss is nil if the bytes were delivered.
 func (b *Background) settle(c *Conn, loss error) {
 	if loss != nil {
@@ -58,7 +73,7 @@ func (b *Background) settle(c *Conn, loss error) {
 	b.settled.Broadcast()
 }
 
-// Wait returns when no closed connection has bytes left to deliver.
+// Wait returns when no closed connection has bytes left to deliver, and no hold lasts.
 func (b *Background) Wait() {
 	b.mu.Lock()
 	defer b.mu.Unlock()

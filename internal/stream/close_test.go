@@ -144,6 +144,25 @@ func TestDeliveryGoesOnInTheBackground(t *testing.T) {
 	}
 }
 
+func TestBackgroundWaitsBrieflyForTheEndOfTheStream(t *testing.T) {
+	for arrives, takes := range map[time.Duration]time.Duration{500 * time.Millisecond: 500 * time.Millisecond, time.Hour: endTime} {
+		synctest.Test(t, func(t *testing.T) {
+			background := NewBackground(func(_ *Conn, err error) { t.Error(err) })
+			conn, _ := scripted(Config{Background: background}, func(since time.Duration) link.Delivery {
+				return link.Delivery{Silence: time.Second + since, Done: since >= arrives}
+			})
+			start := time.Now()
+			if err := conn.Close(); err != nil || time.Since(start) != 0 {
+				t.Errorf("Close took %v and gave %v", time.Since(start), err)
+			}
+			background.Wait()
+			if took, err := time.Since(start), background.Close(); took != takes || err != nil {
+				t.Errorf("for an end that arrives after %v, the wait took %v and gave %v", arrives, took, err)
+			}
+		})
+	}
+}
+
 func TestCallsDoNotWaitForALingeringClose(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, _ := scripted(Config{}, silent(1, 0))
