@@ -104,7 +104,8 @@ func cat(cmd *cobra.Command, addr string, listen bool, protocols []verbline.Prot
 	if err := conn.Close(); err != nil {
 		return err
 	}
-	// Close does not wait to repeat a lost end of the stream, and the process is about to exit.
+	// Close may return before the end of the stream has reached the peer. Shutdown waits
+	// for it, so that this process's exit does not look like a reset.
 	node, err := verbline.Default()
 	if err != nil {
 		return err

@@ -15,7 +15,7 @@ type turns struct {
 	waiting []turn
 }
 
-// A turn is closed once every earlier turn has ended.
+// A turn is one link's place in that order. The channel is closed once every earlier turn has ended.
 type turn chan struct{}
 
 func (q *turns) take() turn {

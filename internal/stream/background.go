@@ -16,7 +16,7 @@ type Background struct {
 	onLoss  func(*Conn, error)
 
 	mu        sync.Mutex
-	owed      int       // closed connections that Wait waits for
+	owed      int       // closed connections with undelivered bytes, plus holds
 	settled   sync.Cond // on mu: owed has fallen
 	reporting bool      // the Node is closing, so somebody will hear of a loss
 	lost      error     // the first such loss
@@ -46,7 +46,8 @@ func (b *Background) owe() {
 	b.owed++
 }
 
-// hold makes Wait wait until release is called, or for limit at most. b may be nil.
+// hold keeps Wait from returning until release is called or limit has passed.
+// If b is nil, so is release.
 func (b *Background) hold(limit time.Duration) (release func()) {
 	if b == nil {
 		return nil
@@ -73,7 +74,7 @@ func (b *Background) settle(c *Conn, loss error) {
 	b.settled.Broadcast()
 }
 
-// Wait returns when no closed connection has bytes left to deliver, and no hold lasts.
+// Wait returns when no closed connection has bytes left to deliver, and every hold has ended.
 func (b *Background) Wait() {
 	b.mu.Lock()
 	defer b.mu.Unlock()

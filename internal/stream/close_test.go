@@ -145,7 +145,7 @@ func TestDeliveryGoesOnInTheBackground(t *testing.T) {
 }
 
 func TestBackgroundWaitsBrieflyForTheEndOfTheStream(t *testing.T) {
-	for arrives, takes := range map[time.Duration]time.Duration{500 * time.Millisecond: 500 * time.Millisecond, time.Hour: endTime} {
+	for arrives, takes := range map[time.Duration]time.Duration{500 * time.Millisecond: 500 * time.Millisecond, time.Hour: endOfStreamTime} {
 		synctest.Test(t, func(t *testing.T) {
 			background := NewBackground(func(_ *Conn, err error) { t.Error(err) })
 			conn, _ := scripted(Config{Background: background}, func(since time.Duration) link.Delivery {

@@ -16,9 +16,9 @@ const (
 	maxLingers = 12
 	// backgroundTime is how long delivery goes on after Close has stopped waiting.
 	backgroundTime = 2 * time.Minute
-	// endTime is how long Background.Wait waits for the end of a stream whose bytes are
-	// all delivered. A lost packet looks like silence, and this allows a few retransmissions.
-	endTime = 2 * time.Second
+	// endOfStreamTime is how long Background.Wait waits for the end of a stream whose bytes
+	// are all delivered. It allows a few retransmissions, in case that packet was lost.
+	endOfStreamTime = 2 * time.Second
 
 	// How often a closer looks without being woken: while Close waits, and afterwards.
 	foregroundPoll = 5 * time.Millisecond
@@ -55,7 +55,7 @@ type closer struct {
 	pending  int
 	owed     bool // the Background counts this closer's bytes as undelivered
 	stop     context.CancelFunc
-	ended    func() // releases the Background's hold for the end of the stream, or is nil
+	release  func() // if set, tells the Background to stop waiting for the end of the stream
 }
 
 // close returns when the rule says so, and reports bytes that were not delivered by then.
@@ -95,8 +95,8 @@ func (cl *closer) deliver(ctx context.Context) (lost error) {
 	}
 	for lost == nil && !cl.rule.abort {
 		d := cl.follow(ctx)
-		if cl.ended != nil {
-			cl.ended()
+		if cl.release != nil {
+			cl.release()
 		}
 		switch {
 		case !d.Done:
@@ -181,7 +181,7 @@ func (cl *closer) judge(d link.Delivery) {
 	cl.pending = d.Pending
 	if waited := now.Sub(cl.start); cl.rule.stopsWaiting(d, waited, now.Sub(cl.progress)) {
 		if d.Pending == 0 {
-			cl.ended = cl.conn.config.Background.hold(endTime)
+			cl.release = cl.conn.config.Background.hold(endOfStreamTime)
 		}
 		cl.answer(d.Pending, waited)
 	}
