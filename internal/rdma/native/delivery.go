@@ -12,7 +12,13 @@ import (
 // completions, and a probe follows its last write. On iWARP only a probe tells.
 const (
 	signaledWrites = 64
-	writePause     = 5 * time.Millisecond
+	// A run that has saved provenRun completions is likely to go on after a pause.
+	// So then only resumingWrites are signaled.
+	provenRun      = 4
+	resumingWrites = 2
+	// A pause is pauseTrips round trips without a write, and at least writePause more.
+	pauseTrips = 4
+	writePause = 5 * time.Millisecond
 )
 
 // slowAnswer decides whether a timer is stopped once it has nothing left to watch.
@@ -33,8 +39,8 @@ type run struct {
 func (c *conn) signalWrite() bool {
 	r := &c.tx.run
 	if !r.rested.IsZero() {
-		if time.Since(r.rested) >= writePause {
-			r.writes = 0
+		if time.Since(r.rested) >= c.pauseLength() {
+			r.end()
 		}
 		r.rested = time.Time{}
 	}
@@ -42,8 +48,21 @@ func (c *conn) signalWrite() bool {
 		r.writes++
 		return true
 	}
-	r.writes, r.grown = signaledWrites+1, true
+	r.writes, r.grown = min(max(r.writes, signaledWrites)+1, signaledWrites+provenRun), true
 	return false
+}
+
+func (c *conn) pauseLength() time.Duration {
+	return pauseTrips * c.tail.trips.Timeout(writePause/pauseTrips)
+}
+
+// end follows a pause.
+func (r *run) end() {
+	if r.writes == signaledWrites+provenRun {
+		r.writes = signaledWrites - resumingWrites
+	} else {
+		r.writes = 0
+	}
 }
 
 // post posts what is queued, and only then sets the timers that watch it, since
@@ -57,13 +76,13 @@ func (c *conn) post() {
 	}
 }
 
-// runPaused reports whether nothing has been written for writePause, and otherwise keeps watch.
+// runPaused reports whether nothing has been written for a pause's length, and otherwise keeps watch.
 func (c *conn) runPaused() bool {
 	r := &c.tx.run
 	if !r.pause.timing {
 		r.timed = time.Now()
 	}
-	return r.pause.lasted(c, c.tx.posted, writePause)
+	return r.pause.lasted(c, c.tx.posted, c.pauseLength())
 }
 
 // allRead notes that the peer has read every write, so that no probe need follow them.
@@ -81,7 +100,7 @@ func (r *run) allRead() {
 func (c *conn) checkRun() {
 	tx := &c.tx
 	if tx.run.writes > signaledWrites && tx.run.rested.IsZero() && c.runPaused() {
-		if tx.run.writes = 0; max(tx.delivered, tx.consumed) < tx.posted {
+		if tx.run.end(); max(tx.delivered, tx.consumed) < tx.posted {
 			c.keepalive.due = true // even behind one that is outstanding, which covers less
 		}
 	}

@@ -48,24 +48,66 @@ func TestOneLostPacketCostsMilliseconds(t *testing.T) {
 	}
 }
 
+func countProbes(w *World) *atomic.Int32 {
+	reads := new(atomic.Int32)
+	w.Network.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool {
+		if p.Opcode == wire.ReadRequest {
+			reads.Add(1)
+		}
+		return true
+	})
+	return reads
+}
+
 func TestHealthyLinkIsNotProbed(t *testing.T) {
 	for _, delay := range []time.Duration{5 * time.Microsecond, 20 * time.Millisecond} {
 		Simulate(t, fixedTimer, func(t *testing.T, w *World) {
 			w.Network.SetFaults(simnet.Faults{Delay: delay})
 			a, b := w.Pair()
-			var reads atomic.Int32
-			w.Network.SetFilter(func(_, _ netip.Addr, p *wire.Packet) bool {
-				if p.Opcode == wire.ReadRequest {
-					reads.Add(1)
-				}
-				return true
-			})
+			reads := countProbes(w)
 			for range 30 {
 				call(t, a, b, 64)
 				Pass(10 * time.Millisecond)
 			}
 			if n := reads.Load(); n != 0 {
 				t.Errorf("%d probes with a delay of %v", n, delay)
+			}
+		})
+	}
+}
+
+// An answer that takes one round trip is no pause, however far away the peer is.
+func TestRunOfCallsToAFarPeerIsNotProbed(t *testing.T) {
+	Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+		w.Network.SetFaults(simnet.Faults{Delay: 2 * writePause})
+		a, b := w.Pair()
+		reads := countProbes(w)
+		for range 2 * signaledWrites {
+			call(t, a, b, 64)
+		}
+		if n := reads.Load(); n != 0 {
+			t.Errorf("%d probes", n)
+		}
+	})
+}
+
+func TestPauseSignalsFewWritesOnlyAfterALongRun(t *testing.T) {
+	for before, want := range map[int]int{signaledWrites + 1: signaledWrites, signaledWrites + provenRun: resumingWrites} {
+		Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+			a, b := w.Pair()
+			for range before {
+				call(t, a, b, 64)
+			}
+			Pass(4 * writePause)
+			c := a.Link.(*conn)
+			c.Lock()
+			defer c.Unlock()
+			signaled := 0
+			for signaled <= signaledWrites && c.signalWrite() {
+				signaled++
+			}
+			if signaled != want {
+				t.Errorf("after %d writes and a pause, %d writes are signaled, want %d", before, signaled, want)
 			}
 		})
 	}
@@ -93,7 +135,7 @@ func TestSlowCallsLeaveNoTimerSet(t *testing.T) {
 		}
 
 		// The pause is noticed all the same, so the next write asks for a completion.
-		Pass(writePause)
+		Pass(2 * writePause)
 		Transfer(t, a, b, 10)
 		Pass(5 * slowAnswer)
 		w.Network.Blackhole(w.Server.Addr, true)
