@@ -200,7 +200,7 @@ func (p *peer) poll() bool {
 	defer context.AfterFunc(p.ctx, p.channel.Interrupt)()
 	var c [1]verbs.Completion
 	for need(p.cq.Arm()); get(p.cq.Poll(c[:])) == 0; need(p.cq.Arm()) {
-		_, err := p.channel.Wait()
+		err := p.channel.Watch(func(verbs.CQ) bool { return false })
 		need(cmp.Or(context.Cause(p.ctx), err))
 	}
 	if c[0].Status != verbs.Success {

@@ -73,12 +73,16 @@ type fakeChannel struct {
 	end    chan error
 }
 
-func (c *fakeChannel) Wait() (verbs.CQ, error) {
-	select {
-	case cq := <-c.events:
-		return cq, nil
-	case err := <-c.end:
-		return nil, err
+func (c *fakeChannel) Watch(notified func(verbs.CQ) bool) error {
+	for {
+		select {
+		case cq := <-c.events:
+			if !notified(cq) {
+				return nil
+			}
+		case err := <-c.end:
+			return err
+		}
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 type step uint8
 
 const (
-	idle step = iota // the poller in Wait, or the timer not running
+	idle step = iota // the poller in Watch, or the timer not running
 	lock
 	clearArmed
 	checkArmed

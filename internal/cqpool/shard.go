@@ -48,17 +48,14 @@ func (p *Pool) startShard(live []*shard, entries int) (*queue, error) {
 // never takes Pool.mu, under which stop waits for it.
 func (p *Pool) runPoller(sh *shard) {
 	defer close(sh.done)
-	for {
-		cq, err := sh.channel.Wait()
-		if err != nil {
-			// After stop, no queue is left to fail.
-			p.failShard(sh, fmt.Errorf("wait for completions on %s: %w", p.info.Name, err))
-			return
-		}
+	err := sh.channel.Watch(func(cq verbs.CQ) bool {
 		if q := p.lookup(cq); q != nil {
 			q.notified()
 		}
-	}
+		return true
+	})
+	// After stop, no queue is left to fail.
+	p.failShard(sh, fmt.Errorf("wait for completions on %s: %w", p.info.Name, err))
 }
 
 func (p *Pool) failShard(sh *shard, err error) {

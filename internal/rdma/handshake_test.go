@@ -72,12 +72,11 @@ func (d tapDevice) CreateCQ(size int, channel verbs.CompChannel, vector int) (ve
 	return d.Device.CreateCQ(size, channel.(tapChannel).CompChannel, vector)
 }
 
-func (c tapChannel) Wait() (verbs.CQ, error) {
-	cq, err := c.CompChannel.Wait()
-	if err == nil {
+func (c tapChannel) Watch(notified func(verbs.CQ) bool) error {
+	return c.CompChannel.Watch(func(cq verbs.CQ) bool {
 		time.Sleep(c.tap.lag)
-	}
-	return cq, err
+		return notified(cq)
+	})
 }
 
 func (p tapPD) CreateQP(config verbs.QPConfig) (verbs.QP, error) {

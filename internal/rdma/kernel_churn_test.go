@@ -46,9 +46,8 @@ func (d fixedDevice) CreateCQ(size int, channel verbs.CompChannel, vector int) (
 	return fixedCQ{cq}, err
 }
 
-func (c fixedChannel) Wait() (verbs.CQ, error) {
-	cq, err := c.CompChannel.Wait()
-	return fixedCQ{cq}, err
+func (c fixedChannel) Watch(notified func(verbs.CQ) bool) error {
+	return c.CompChannel.Watch(func(cq verbs.CQ) bool { return notified(fixedCQ{cq}) })
 }
 
 func (p fixedPD) CreateQP(config verbs.QPConfig) (verbs.QP, error) {

@@ -4,12 +4,12 @@ import "fmt"
 
 // A CompChannel delivers the notifications of any number of CQs.
 type CompChannel interface {
-	// Wait parks the goroutine, without holding a thread, until an armed CQ
-	// has a new entry, and returns that CQ with the event acknowledged. The CQ
-	// may have been closed meanwhile. One goroutine calls it at a time. After
-	// Interrupt it returns os.ErrClosed.
-	Wait() (CQ, error)
-	// Interrupt ends the current Wait and all later ones.
+	// Watch calls notified for each armed CQ that gets a new entry, with the event
+	// acknowledged, and parks in between without holding a thread. The CQ may have
+	// been closed meanwhile. Watch returns nil once notified returns false, and
+	// os.ErrClosed after Interrupt. One goroutine calls it at a time.
+	Watch(notified func(CQ) bool) error
+	// Interrupt ends the current Watch and all later ones.
 	Interrupt()
 	Close() error
 }

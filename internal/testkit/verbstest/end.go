@@ -245,10 +245,19 @@ func oneSided(id uint64, opcode verbs.Opcode, local verbs.Buffer, remote verbs.M
 	}
 }
 
+// NextNotified waits for one notification, and returns its CQ.
+func NextNotified(channel verbs.CompChannel) (cq verbs.CQ, err error) {
+	err = channel.Watch(func(notified verbs.CQ) bool {
+		cq = notified
+		return false
+	})
+	return cq, err
+}
+
 func (e *end) notified() verbs.CQ {
 	e.t.Helper()
 	defer time.AfterFunc(waitLimit, e.channel.Interrupt).Stop()
-	cq, err := e.channel.Wait()
+	cq, err := NextNotified(e.channel)
 	if err != nil {
 		e.t.Fatalf("waiting for a completion: %v", err)
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/verbline/verbline/internal/verbs"
 )
@@ -98,7 +99,7 @@ func testArm(t *testing.T, a, b *end) {
 	check(t, b.cq.Arm())
 	deliver()
 	if b.notified() != b.cq {
-		t.Fatal("Wait returned another CQ than the armed one")
+		t.Fatal("Watch gave another CQ than the armed one")
 	}
 	deliver()
 
@@ -111,17 +112,17 @@ func testArm(t *testing.T, a, b *end) {
 
 	ended := make(chan error)
 	go func() {
-		_, err := b.channel.Wait()
+		_, err := NextNotified(b.channel)
 		ended <- err
 	}()
 	b.channel.Interrupt()
 	if err := <-ended; !errors.Is(err, os.ErrClosed) {
-		t.Errorf("an interrupted Wait: %v, want os.ErrClosed", err)
+		t.Errorf("an interrupted Watch: %v, want os.ErrClosed", err)
 	}
 	check(t, b.cq.Arm())
 	deliver() // and this notification, never fetched, must not hold up Close
-	if _, err := b.channel.Wait(); !errors.Is(err, os.ErrClosed) {
-		t.Errorf("Wait after Interrupt: %v, want os.ErrClosed", err)
+	if _, err := NextNotified(b.channel); !errors.Is(err, os.ErrClosed) {
+		t.Errorf("Watch after Interrupt: %v, want os.ErrClosed", err)
 	}
 }
 
@@ -152,4 +153,40 @@ func testResize(t *testing.T, a, b *end) {
 	for id := range uint64(10) {
 		b.complete(id, verbs.Success)
 	}
+}
+
+// One Watch gets every notification: those of one CQ that come while it is in its
+// callback, and those of several CQs that were waiting before it began.
+func testWatch(t *testing.T, a, b *end) {
+	connect(a, b)
+	defer time.AfterFunc(waitLimit, b.channel.Interrupt).Stop()
+	notify := func() {
+		check(t, b.cq.Arm())
+		b.receive(1, b.buffer(0, 8))
+		a.send(2, a.buffer(0, 8))
+		a.complete(2, verbs.Success)
+	}
+	left := 100
+	notify()
+	check(t, b.channel.Watch(func(verbs.CQ) bool {
+		must(b.cq.Poll(make([]verbs.Completion, 1)))(t)
+		if left--; left > 0 {
+			notify()
+		}
+		return left > 0
+	}))
+
+	initial := must(b.id.QPAttr(verbs.StateInit))(t)
+	for ; left < 3; left++ {
+		cq := own(b.device.CreateCQ(4, b.channel, 0))(t)
+		qp := own(b.pd.CreateQP(verbs.QPConfig{CQ: cq, SendDepth: 2, RecvDepth: 2}))(t)
+		check(t, qp.Modify(&initial))
+		must(qp.PostRecv([]verbs.RecvRequest{{Local: b.buffer(0, 8)}}))(t)
+		check(t, cq.Arm())
+		check(t, qp.Modify(&verbs.QPAttr{Mask: verbs.AttrState, State: verbs.StateError}))
+	}
+	check(t, b.channel.Watch(func(verbs.CQ) bool {
+		left--
+		return left > 0
+	}))
 }

@@ -40,6 +40,7 @@ func Run(t *testing.T, hosts func(t *testing.T) (dialer, listener Host)) {
 		{"ReceiverNotReady", testReceiverNotReady},
 		{"Flush", testFlush},
 		{"Arm", testArm},
+		{"Watch", testWatch},
 		{"Resize", testResize},
 	} {
 		t.Run(test.name, func(t *testing.T) {

@@ -27,15 +27,17 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
+// emptyEvery is how often Watch empties a channel in any case, so that surplus events cannot pile up.
+const emptyEvery = 64
+
 type channel struct {
 	device *device
 	handle *C.struct_vl_comp_channel
 	file   *os.File // a duplicate of the library's descriptor, in Go's netpoller
 	conn   syscall.RawConn
 
-	// Only Wait uses these. fetch is made once, so that Wait does not allocate.
-	fetch func(uintptr) bool
-	event C.vl_event
+	queues      atomic.Int64 // that have ever been made on the channel
+	interrupted atomic.Bool
 }
 
 func (d *device) CreateCompChannel() (verbs.CompChannel, error) {
@@ -47,10 +49,6 @@ func (d *device) CreateCompChannel() (verbs.CompChannel, error) {
 	if err := c.register(); err != nil {
 		_ = c.Close()
 		return nil, fmt.Errorf("poll a completion channel: %w", err)
-	}
-	c.fetch = func(uintptr) bool {
-		c.event = C.vl_next_notification(C.uintptr_t(uintptr(unsafe.Pointer(c.handle))))
-		return unix.Errno(c.event.error) != unix.EAGAIN
 	}
 	return c, nil
 }
@@ -70,23 +68,39 @@ func (c *channel) register() error {
 	return c.file.SetReadDeadline(time.Time{}) // fails if the netpoller refused the descriptor
 }
 
-func (c *channel) Wait() (verbs.CQ, error) {
-	for {
-		if err := c.conn.Read(c.fetch); errors.Is(err, os.ErrDeadlineExceeded) {
-			return nil, os.ErrClosed
-		} else if err != nil {
-			return nil, err
+// Watch stays inside one RawConn.Read, since each call of that forgets the edges
+// that came before it. So it need not read until the channel is empty, if all
+// the events are for one CQ: the next event makes a new edge.
+func (c *channel) Watch(notified func(verbs.CQ) bool) (failed error) {
+	var events uint
+	err := c.conn.Read(func(uintptr) (done bool) {
+		for !c.interrupted.Load() {
+			event := C.vl_next_notification(C.uintptr_t(uintptr(unsafe.Pointer(c.handle))))
+			if unix.Errno(event.error) == unix.EAGAIN {
+				return false
+			} else if event.error != 0 {
+				failed = failure("ibv_get_cq_event", event.error)
+				return true
+			}
+			if queue := c.device.findCQ(event.cq); queue != nil && !notified(queue) {
+				return true
+			}
+			if events++; c.queues.Load() == 1 && events%emptyEvery != 0 {
+				return false
+			}
 		}
-		if c.event.error != 0 {
-			return nil, failure("ibv_get_cq_event", c.event.error)
-		}
-		if queue := c.device.findCQ(c.event.cq); queue != nil {
-			return queue, nil
-		}
+		return false
+	})
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return os.ErrClosed
 	}
+	return errors.Join(failed, err)
 }
 
-func (c *channel) Interrupt() { _ = c.file.SetReadDeadline(time.Unix(1, 0)) }
+func (c *channel) Interrupt() {
+	c.interrupted.Store(true)
+	_ = c.file.SetReadDeadline(time.Unix(1, 0))
+}
 
 func (c *channel) Close() error {
 	if c.file != nil {
@@ -125,6 +139,7 @@ func (d *device) CreateCQ(size int, notify verbs.CompChannel, vector int) (verbs
 	if err != nil {
 		return nil, err
 	}
+	c.queues.Add(1)
 	q := &cq{device: d, handle: handle, key: key}
 	if d.info.Driver == "erdma" {
 		q.polling = new(sync.Mutex)

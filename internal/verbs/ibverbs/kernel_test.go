@@ -73,7 +73,7 @@ func TestKernelWaitHoldsNoThread(t *testing.T) {
 		defer c.Close()
 		channels = append(channels, c)
 		go func() {
-			_, err := c.Wait()
+			_, err := verbstest.NextNotified(c)
 			ended <- err
 		}()
 	}

@@ -42,7 +42,15 @@ func (ch *channel) notify(c *cq) {
 	ch.changed.Signal()
 }
 
-func (ch *channel) Wait() (verbs.CQ, error) {
+func (ch *channel) Watch(notified func(verbs.CQ) bool) error {
+	for {
+		if cq, err := ch.next(); err != nil || !notified(cq) {
+			return err
+		}
+	}
+}
+
+func (ch *channel) next() (verbs.CQ, error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	for !ch.interrupted {

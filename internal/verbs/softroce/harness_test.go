@@ -137,7 +137,7 @@ func (h *host) completion() verbs.Completion {
 		if must(h.cq.Poll(one[:])) == 1 {
 			return one[0]
 		}
-		if _, err := h.channel.Wait(); err != nil {
+		if err := h.channel.Watch(func(verbs.CQ) bool { return false }); err != nil {
 			h.t.Fatalf("no completion on %v; counters %v", h.Addr(), h.Counters())
 		}
 	}

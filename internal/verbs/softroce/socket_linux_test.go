@@ -244,7 +244,7 @@ func TestNoAllocationPerPacket(t *testing.T) {
 			check(a.cq.Arm())
 			n := must(a.cq.Poll(done))
 			if left -= n; n == 0 {
-				must(a.channel.Wait())
+				check(a.channel.Watch(func(verbs.CQ) bool { return false }))
 			}
 		}
 		must(b.cq.Poll(done))
