@@ -27,6 +27,7 @@ func (c *conn) Received(frame []byte, _ *verbs.Completion) error {
 		if c.tx.consumed == c.tx.posted {
 			c.tx.run.allRead()
 		}
+		c.queue.freeRead(c.tx.consumed)
 		c.dropFormerWindow()
 		c.Notify(link.Send)
 	}

@@ -1,6 +1,8 @@
 package native
 
 import (
+	"math"
+
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/rdma"
 	"github.com/verbline/verbline/internal/rdma/onesided"
@@ -9,12 +11,14 @@ import (
 
 const (
 	sendDepth   = 64
-	sendBuffers = rdma.SendBuffersSize / frameSize // frames whose SEND has not completed
+	sendBuffers = rdma.SendBuffersSize / frameSize // frames that may still need their bytes
 
 	// A connection's own send buffers hold only small frames, which include all
 	// but Data. For larger ones it borrows a block from the device's pool.
 	smallPayload = link.MaxControl
 	smallFrame   = headerSize + smallPayload
+
+	never = math.MaxUint64 // a stream position
 )
 
 // requestKind says what to do when a request on the send queue has completed.
@@ -45,6 +49,11 @@ type sendQueue struct {
 	frames int // buffers in use
 	buffer int // the next one
 
+	// The device has copied an inline frame, so its buffer is free once the peer
+	// has read the stream that far. Request and reply then need few completions.
+	freeAt     [sendBuffers]uint64 // that position for each buffer, or never
+	freedEarly int                 // frames that have not completed, and hold no buffer
+
 	direct [sendBuffers]directFrame // for each buffer that Put filled last
 
 	block     *rdma.Memory // the large buffers, or nil
@@ -71,13 +80,35 @@ func (q *sendQueue) payloadLimit() int {
 func (c *conn) takeBuffer(size int) (memory *rdma.Memory, offset int) {
 	q := &c.queue
 	i := q.buffer
-	q.direct[i].bytes = nil
+	q.direct[i].bytes, q.freeAt[i] = nil, never
+	if size <= c.Inline() {
+		q.freeAt[i] = c.tx.posted
+	}
 	q.buffer, q.frames = (i+1)%sendBuffers, q.frames+1
 	if size <= smallFrame {
 		return c.frames, sendOffset + i*smallFrame
 	}
 	q.large, q.busy = q.large+1, true
 	return q.block, i * frameSize
+}
+
+// freeRead frees the oldest buffers, as far as the peer's reading allows.
+func (q *sendQueue) freeRead(consumed uint64) {
+	for q.frames > 0 && q.freeAt[(q.buffer+sendBuffers-q.frames)%sendBuffers] <= consumed {
+		q.frames, q.freedEarly = q.frames-1, q.freedEarly+1
+	}
+}
+
+// frameCompleted frees the buffer of the oldest frame, unless freeRead has.
+func (q *sendQueue) frameCompleted(r request) {
+	if r.large {
+		q.large--
+	}
+	if q.freedEarly > 0 {
+		q.freedEarly--
+	} else {
+		q.frames--
+	}
 }
 
 // borrowBlock tries to get large buffers. It may release the lock meanwhile.
@@ -107,7 +138,9 @@ func (c *conn) returnIdleBlock() {
 // push queues a request. It is signaled if it asks to be, and otherwise often
 // enough that a full queue always has a completion coming.
 func (q *sendQueue) push(r request, signal bool, work verbs.SendRequest) {
-	if signal || r.kind != requestWrite && q.Unsignaled()+1 >= min(q.depth, sendBuffers)/2 {
+	unsignaled := q.Unsignaled() + 1
+	halfFull := unsignaled >= q.depth/2 || min(unsignaled, q.frames) >= sendBuffers/2
+	if signal || halfFull && r.kind != requestWrite {
 		work.Flags |= verbs.Signaled
 	}
 	q.Push(r, work)

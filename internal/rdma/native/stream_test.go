@@ -344,12 +344,12 @@ func TestSteadyStateCounts(t *testing.T) {
 			}
 			Exchange(t, a, b)
 		}
-		// One post for each send, and one for every fourth receive. One send in six completes.
+		// One post for each send, and one for every fourth receive. Half a queue of sends shares a completion.
 		after := w.Client.DeviceStats()
 		if posts := after.PostCalls - before.PostCalls; posts > rounds+rounds/4+5 {
 			t.Errorf("%d posts for %d round trips", posts, rounds)
 		}
-		if completions := after.Completions - before.Completions; completions > rounds+rounds/6+5 {
+		if completions := after.Completions - before.Completions; completions > rounds+rounds/(sendDepth/2)+5 {
 			t.Errorf("%d completions for %d round trips", completions, rounds)
 		}
 	})

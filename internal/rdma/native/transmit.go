@@ -211,9 +211,7 @@ func (c *conn) Sent(sequence uint32) {
 		switch r.kind {
 		case requestWrite:
 		case requestFrame, requestWritten:
-			if c.queue.frames--; r.large {
-				c.queue.large--
-			}
+			c.queue.frameCompleted(r)
 			if r.kind == requestWritten {
 				c.tx.wrote(r.through)
 				c.Notify(link.Send)
