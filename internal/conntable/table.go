@@ -10,7 +10,10 @@ import (
 
 const (
 	sampleEvery = time.Second
-	firstRows   = 128 // each further mapping doubles the rows
+	// A sample costs microseconds of cache misses, which add up over thousands of idle
+	// connections. So only every idleRefreshes-th refresh samples those.
+	idleRefreshes = 10
+	firstRows     = 128 // each further mapping doubles the rows
 )
 
 // A Table is the writing side. It makes its file on first use. If that or a later
@@ -18,21 +21,38 @@ const (
 type Table struct {
 	limits func() string
 
-	mu       sync.Mutex
-	file     *os.File
-	header   *header
-	unusable bool // closed, or the file could not be made
-	mapped   int  // rows
-	fresh    []Row
-	free     []*Row
-	sources  map[*Row]func() Sample // of the rows in use; nil before Show
-	issued   uint64
-	timer    *time.Timer // runs refresh; nil when none is due
+	mu        sync.Mutex
+	file      *os.File
+	header    *header
+	unusable  bool // closed, or the file could not be made
+	mapped    int  // rows
+	fresh     []Row
+	free      []*Row
+	sources   map[*Row]*source // of the rows in use; nil before Show
+	issued    uint64
+	refreshes uint64
+	timer     *time.Timer // runs refresh; nil when none is due
 }
+
+// A source fills one row.
+type source struct {
+	sample func() Sample
+	moved  uint64 // the bytes that had been read and written at the last sample
+	empty  bool   // that sample was of a connection with nothing queued
+}
+
+func (s *source) fill(row *Row) {
+	s.moved = row.moved()
+	sample := s.sample()
+	s.empty = (sample.State == Dialed || sample.State == Accepted) && sample.SendQueue == 0 && sample.RecvQueue == 0
+	row.store(sample)
+}
+
+func (r *Row) moved() uint64 { return r.Read.Load() + r.Written.Load() }
 
 // New returns a Table that shows the text of limits.
 func New(limits func() string) *Table {
-	return &Table{limits: limits, sources: map[*Row]func() Sample{}}
+	return &Table{limits: limits, sources: map[*Row]*source{}}
 }
 
 // open reports whether the file is there. The caller holds mu.
@@ -99,15 +119,15 @@ func (t *Table) takeRow() (row *Row) {
 	return row
 }
 
-// Show lists a row until Remove. sample is called now and about once a second,
-// under the Table's lock.
+// Show lists a row until Remove. sample is called under the Table's lock: now, and then
+// about once a second, or less often for an idle connection.
 func (t *Table) Show(row *Row, opened time.Time, remote string, sample func() Sample) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if _, listed := t.sources[row]; !listed {
 		return
 	}
-	t.sources[row] = sample
+	t.sources[row] = &source{sample: sample}
 	row.opened = opened.UnixNano()
 	put(row.remote[:], remote)
 	row.store(sample())
@@ -139,7 +159,7 @@ func (r *Row) store(s Sample) {
 	r.moves.Store(s.Moves)
 }
 
-// refresh samples every row. It runs again only while there are any.
+// refresh samples the rows. It runs again only while there are any.
 func (t *Table) refresh() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -147,9 +167,10 @@ func (t *Table) refresh() {
 		return
 	}
 	put(t.header.limits[:], t.limits())
-	for row, sample := range t.sources {
-		if sample != nil {
-			row.store(sample())
+	t.refreshes++
+	for row, s := range t.sources {
+		if s != nil && (!s.empty || s.moved != row.moved() || t.refreshes%idleRefreshes == 0) {
+			s.fill(row)
 		}
 	}
 	if len(t.sources) == 0 {

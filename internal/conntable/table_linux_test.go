@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -85,6 +86,31 @@ func TestSamplesAreRefreshedOnlyWhileThereAreRows(t *testing.T) {
 			t.Errorf("%d refreshes", refreshes)
 		}
 		table.mu.Unlock()
+	})
+}
+
+func TestIdleConnectionsAreSampledSeldom(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table := New(func() string { return "" })
+		defer table.Close()
+		var idle, stalled, busy, listening atomic.Int32
+		counted := func(calls *atomic.Int32, s Sample) *Row {
+			return show(table, "", func() Sample { calls.Add(1); return s })
+		}
+		counted(&idle, Sample{State: Dialed})
+		counted(&stalled, Sample{State: Dialed, RecvQueue: 1})
+		counted(&listening, Sample{State: Listening})
+		row := counted(&busy, Sample{State: Accepted})
+		time.Sleep(sampleEvery / 2)
+		for range 2 * idleRefreshes {
+			row.Written.Add(1)
+			time.Sleep(sampleEvery)
+		}
+		const all = 1 + 2*idleRefreshes // Show takes one
+		got := []int32{idle.Load(), stalled.Load(), busy.Load(), listening.Load()}
+		if want := []int32{4, all, all, all}; !slices.Equal(got, want) {
+			t.Errorf("samples of an idle, a stalled and a busy connection, and of a listener: %v, want %v", got, want)
+		}
 	})
 }
 

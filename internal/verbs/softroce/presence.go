@@ -52,12 +52,12 @@ func (a *agent) watchPresence() {
 func (a *agent) checkPresence() {
 	clear(a.checked)
 	for _, id := range a.ids {
-		if id.state != idEstablished || !isSoftwareGUID(id.peerGUID) {
+		if id.state != idEstablished || !isSoftwareGUID(id.peerGUID) || a.checked[id.process()] {
 			continue
 		}
 		a.watchPresence()
 		// An acknowledgement must not overtake a response that is still to be sent.
-		if q := a.d.qps[id.qp]; !a.checked[id.process()] && q != nil && q.peer != nil && q.in.replies.len() == 0 && q.in.owed == 0 {
+		if q := a.d.qps[id.qp]; q != nil && q.peer != nil && q.in.replies.len() == 0 && q.in.owed == 0 {
 			a.checked[id.process()] = true
 			q.sendAck(q.in.expected-1, wire.SyndromeAck)
 		}
