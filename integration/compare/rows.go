@@ -139,6 +139,9 @@ func (l *rowList) programs() {
 		// A call can take several of the scheduler's 10 ms slices here.
 		l.neverWorse("busy CPUs, "+names[i], w.with(", busy CPUs", func(t *trial) { t.hogs, t.pooled, t.stretch = true, true, 6 }))
 	}
+	for _, i := range []int{0, len(all) - 1} {
+		l.neverWorse("busy processes, "+names[i], all[i].with(", busy processes", func(t *trial) { t.rivals, t.stretch = true, 4 }))
+	}
 	l.add("one request a millisecond, round trip", p50, atMost(1), paced(shm), paced(unixSocket))
 	l.add("one request a millisecond, CPU", cpu, atMost(2), paced(shm), paced(unixSocket))
 }

@@ -35,6 +35,7 @@ type trial struct {
 	once    bool  // one long round, in place of several
 	oneCPU  bool  // both ends share a CPU
 	hogs    bool  // each end has a CPU-bound goroutine for every CPU
+	rivals  bool  // the far end starts a CPU-bound process for every CPU
 	pooled  bool  // a round has too few calls for a p99 of its own
 	guests  bool  // runs between two guests
 
@@ -100,6 +101,11 @@ func (e *end) obey(ctx context.Context, o order) (reply any, err error) {
 		}
 		if e.trial.hogs {
 			e.hog()
+		}
+		if e.trial.rivals && o.Verb == serve {
+			if err := e.startRivals(); err != nil {
+				return nil, err
+			}
 		}
 		if e.assists = o.Verb == assist; o.Verb != serve {
 			e.measure, err = e.trial.prepare(e, o.Addr)
@@ -185,6 +191,16 @@ func (e *end) hog() {
 			}
 		}()
 	}
+}
+
+// startRivals keeps every CPU busy with other processes, which end with this one.
+func (e *end) startRivals() error {
+	for range runtime.NumCPU() {
+		if err := program(e.ctx, "sha256sum", "/dev/zero").Start(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // open gives this end a Node for the path, and returns where it would listen.
