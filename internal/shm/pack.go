@@ -44,7 +44,7 @@ func (c *conn) commitPacked(n int) {
 	s.cursor = o.cursor
 	s.advance(recordSize(o.length))
 	if s.publish(o.headerWord(), header(o.position, kindOpen, o.length)) {
-		c.wakeReader()
+		c.doorbell.notify(s.reader)
 	}
 }
 
@@ -56,7 +56,7 @@ func (c *conn) seal() {
 	}
 	s.clearNextHeader()
 	if s.publish(o.headerWord(), header(o.position, kindData, o.length)) {
-		c.wakeReader()
+		c.doorbell.notify(s.reader)
 	}
 	*o = openRecord{}
 }

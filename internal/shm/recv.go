@@ -181,7 +181,6 @@ func (c *conn) report() {
 	// Store, then load: pairs with the writer's arming and second look in park.
 	r.consumed.Store(r.position)
 	if r.writer.Load()&flagParked != 0 {
-		r.expectWakeUp()
 		c.doorbell.notify(r.writer)
 	}
 }

@@ -105,7 +105,7 @@ func (c *conn) commit(n int) {
 	s.advance(size)
 	s.clearNextHeader()
 	if s.publish(headerWord, word) {
-		c.wakeReader()
+		c.doorbell.notify(s.reader)
 	}
 	if answered := &c.recv.gauge.answered; !answered.Load() {
 		answered.Store(true)
@@ -183,7 +183,7 @@ func (c *conn) control(kind, value int, next cursor) {
 	s.cursor, s.room = next, 0
 	s.clearNextHeader()
 	if s.publish(headerWord, word) {
-		c.wakeReader()
+		c.doorbell.notify(s.reader)
 	}
 }
 
@@ -202,11 +202,6 @@ func (s *sender) publish(headerWord *atomic.Uint64, word uint64) (parked bool) {
 	// Store, then load: pairs with the reader's arming and second look in park.
 	storeHeader(headerWord, word, &s.fence)
 	return s.reader.Load()&flagParked != 0
-}
-
-func (c *conn) wakeReader() {
-	c.recv.expectWakeUp()
-	c.doorbell.notify(c.send.reader)
 }
 
 // CloseWrite implements link.Link.

@@ -98,12 +98,6 @@ func (c *conn) delegate(d link.Direction) bool {
 	return c.poller.Wait(waitSlot, headerWord, headerWord.Load(), ready)
 }
 
-// expectWakeUp says that the peer has just been woken.
-func (r *receiver) expectWakeUp() {
-	r.forAnswer.ExpectWakeUp()
-	r.forMore.ExpectWakeUp()
-}
-
 // Wake implements link.Link.
 func (c *conn) Wake(d link.Direction) { c.doorbell.wake(d) }
 

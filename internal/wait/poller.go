@@ -31,8 +31,6 @@ type SharedPoller struct {
 	arrivals []entry
 	running  bool
 	closed   bool
-	refuse   int // waits left that are turned away
-	backoff  int
 
 	// looking is held during a scan, which reads the words.
 	looking sync.Mutex
@@ -110,8 +108,7 @@ func (p *SharedPoller) Close() {
 func (p *SharedPoller) admit(w entry) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.refuse > 0 || p.closed {
-		p.refuse = max(p.refuse-1, 0)
+	if p.closed {
 		return false
 	}
 	p.arrivals = append(p.arrivals, w)
@@ -137,9 +134,9 @@ func (p *SharedPoller) run() {
 			p.netpolled = now
 		}
 		took := now.Sub(before)
-		wasted += min(took, longestRound)
+		wasted += min(took, shortWait)
 		futile := wasted > budget
-		arrived := p.collect(hits > 0, futile)
+		arrived := p.collect()
 		if len(p.entries) == 0 {
 			return
 		}
@@ -149,30 +146,25 @@ func (p *SharedPoller) run() {
 		}
 		before = now
 		hits = p.scan(futile || delayed)
-		p.osYielder.judge(now, hits)
+		if p.osYielder.judge(now, hits) {
+			noteDelay(len(p.entries) + hits) // the kernel runs a thread that has slept ahead of such programs
+		}
 		if hits > 0 || futile {
 			wasted = 0
 		} else if alone := runtime.NumCPU() == 1; alone || wasted >= osYieldAfter {
 			var offered bool
 			before, offered = p.osYielder.yield(now)
-			if wasted += min(before.Sub(now), longestRound); alone && !offered {
+			if wasted += min(before.Sub(now), shortWait); alone && !offered {
 				wasted += budget // no peer can run while this thread does
 			}
 		}
 	}
 }
 
-// collect adjusts the back-off to the outcome of the last scan, takes in the new
-// waits, and counts them. With no waits left, the run is over.
-func (p *SharedPoller) collect(paid, futile bool) (arrived int) {
+// collect takes in the new waits, and counts them. With no waits left, the run is over.
+func (p *SharedPoller) collect() (arrived int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if futile {
-		p.backoff = min(2*p.backoff+1, maxSkip)
-		p.refuse = p.backoff / 2
-	} else if paid {
-		p.backoff /= 2
-	}
 	p.entries = append(p.entries, p.arrivals...)
 	arrived = len(p.arrivals)
 	clear(p.arrivals)

@@ -145,22 +145,6 @@ func TestTimeSpentOnNewWaitsIsNoDelay(t *testing.T) {
 	})
 }
 
-func TestFutileScansBackOff(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newHeldPoller(t)
-		for range 4 {
-			s.collect(false, true)
-		}
-		refused := 0
-		for refused < maxSkip && len(s.start(new(Slot), new(atomic.Uint64))) == 1 {
-			refused++
-		}
-		if refused != 7 {
-			t.Errorf("after four futile runs, %d waits were turned away", refused)
-		}
-	})
-}
-
 func TestClosedPollerTurnsWaitsAway(t *testing.T) {
 	s := NewSharedPoller(runtime.Gosched)
 	s.Close()
@@ -198,12 +182,14 @@ func TestEachWaitEndsOnce(t *testing.T) {
 }
 
 func TestOSYieldsPauseOnlyIfSlowOnesRecur(t *testing.T) {
+	defer osYieldsPausedAt.Store(0)
+	osYieldsPausedAt.Store(0)
 	var c osYielder
 	now := time.Now()
 	paused := func(away time.Duration, hits int) bool {
 		c.away = away
 		c.judge(now, hits)
-		return c.resume.After(now)
+		return osYieldsPausedAt.Load() != 0
 	}
 	for range maxTolerance {
 		paused(time.Microsecond, 0)

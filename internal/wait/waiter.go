@@ -5,10 +5,11 @@
 // But a poller holds a CPU that its own goroutines or its peer may need, so a
 // plain spin makes real programs slower. The rules:
 //
-//   - Poll alone for half a microsecond, or for several where recent waits were that short.
+//   - Poll alone for half a microsecond, or for several if the last wait was that short.
 //   - Then yield to runnable goroutines between polls, unless one or two other waiters do so already.
-//   - Once the answer is late, yield to other threads too, since the peer may be waiting for this CPU.
-//   - Give up after a budget, which is longer while the peer is being woken.
+//   - Yield to other threads too, since the peer may be one of them: once the answer is late,
+//     or from the start if they had the CPU during the last wait.
+//   - Give up after a budget.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - After a parked wait that no poll would have outlasted, park at once.
 //   - Where yields cost time slices, all the process's waiters park for a while.
@@ -26,43 +27,39 @@ import (
 
 // A poll takes a pause, which is some tens of nanoseconds.
 const (
-	briefPolls = 16  // before the first yield, where the wait may be for a goroutine of ours
-	longPolls  = 256 // before the first yield, where waits have been short
-	laterPolls = 16  // between yields
+	briefPolls = 16  // between yields, and before the first where the wait may be for a goroutine of ours
+	longPolls  = 256 // before the first yield, after a short wait
 
+	// shortWait is also the most that a round of polls and yields counts towards the
+	// budget. The rest of its time went to useful work.
 	shortWait = 8 * time.Microsecond
 	// lateAfter is longer than a small request takes when both ends have a CPU. Yielding to
 	// threads any sooner lets in those that only look for work, and halves such a caller's rate.
-	lateAfter = 50 * time.Microsecond
-	budget    = 160 * time.Microsecond
-	// wakeBudget outlasts a parked peer's wake-up on an idle CPU. Without it, two
-	// ends that have both parked would never find their way back to polling.
-	wakeBudget = 400 * time.Microsecond
-
-	// longestRound is the most that a round counts towards a budget. The rest went to useful work.
-	longestRound = 8 * time.Microsecond
+	lateAfter = 70 * time.Microsecond
+	// budget outlasts a parked peer's wake-up, so that two ends that have both parked
+	// find their way back to polling. Polling any longer takes more CPU time than a socket.
+	budget = 90 * time.Microsecond
+	// Polling gains nothing in a wait that lasts longWait, whoever has the CPU meanwhile.
+	longWait = 800 * time.Microsecond
 
 	maxSkip = 1023
-	// A waiter's streak of short waits counts up to maxStreak, and earns longPolls from half of that.
-	maxStreak = 8
 )
 
 // A Waiter remembers how recent waits at one place went. The zero value is ready. One
 // goroutine at a time calls Spin.
 type Waiter struct {
-	skip       uint16 // waits left that park at once
-	backoff    uint16 // twice what skip became at the last miss
-	before     uint16 // backoff before the last wait
-	longParks  uint16 // parked waits in a row that outlasted wakeBudget
-	streak     uint8
+	skip       uint16    // waits left that park at once
+	backoff    uint16    // twice what skip became at the last miss
+	before     uint16    // backoff before the last wait
+	longParks  uint16    // parked waits in a row that outlasted longWait
 	slowYields tolerance // of yields that cost a time slice
-	gaveWay    bool      // the last wait that polled was cut short for the netpoller
-	waking     atomic.Bool
-}
+	osYielder  osYielder
 
-// ExpectWakeUp says that the peer has just been woken, so that its answer will
-// be late. Any goroutine may call it.
-func (w *Waiter) ExpectWakeUp() { w.waking.Store(true) }
+	// How the last wait that yielded went.
+	short     bool // it ended within shortWait
+	displaced bool // it ended well, but only after others had had the CPU
+	gaveWay   bool // it was cut short for the netpoller
+}
 
 // Skip makes the next n waits park at once.
 func (w *Waiter) Skip(n uint16) { w.skip = n }
@@ -82,7 +79,7 @@ func (w *Waiter) CutShort() {
 func (w *Waiter) Parked(d time.Duration) {
 	// Waits are also long when the process is very busy, and polling is what starts its
 	// SharedPoller. So they do not count then, and otherwise one polls now and then.
-	if w.longParks++; parksAreFrequent() || d <= wakeBudget || w.longParks > maxSkip/2 {
+	if w.longParks++; parksAreFrequent() || d <= longWait || w.longParks > maxSkip/2 {
 		w.longParks = 0
 	}
 }
@@ -102,7 +99,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		return false
 	}
 	polls := briefPolls
-	if w.streak >= maxStreak/2 {
+	if w.short {
 		polls = longPolls
 	}
 	hit := false
@@ -114,7 +111,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 		}
 	}
 	if hit {
-		w.backoff, w.streak, w.gaveWay = w.backoff/2, min(w.streak+1, maxStreak), false
+		w.backoff, w.displaced, w.gaveWay = w.backoff/2, false, false
 		return true
 	}
 	now := time.Now()
@@ -125,13 +122,9 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 	if w.slowYields.exceeded(took > timeSlice) {
 		noteDelay(1)
 	}
-	if hit && took < shortWait && w.streak < maxStreak/2 {
-		w.streak += 2
-	} else {
-		w.streak /= 2
-	}
-	// A hit after long yields is no gain: the CPUs are busy, and parking would have served.
-	if hit && took < 2*wakeBudget {
+	paid := hit && took < longWait
+	w.short, w.displaced = paid && took < shortWait, paid && took > budget
+	if paid {
 		w.backoff /= 2
 	} else {
 		w.miss()
@@ -147,7 +140,7 @@ func (w *Waiter) giveWay(now time.Time) bool {
 		return false
 	}
 	if again { // these waits are slow, which they cannot learn while they never yield
-		w.streak /= 2
+		w.short = false
 		w.miss()
 	}
 	w.gaveWay = true
@@ -174,24 +167,25 @@ func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Dur
 		return 0, false
 	}
 	defer yielders.Add(-1)
-	defer w.waking.Store(false)
 	var wasted time.Duration
 	for round := 0; ; round++ {
 		runtime.Gosched()
 		if ready() {
 			return time.Since(start), true
 		}
-		if wasted > lateAfter || runtime.NumCPU() == 1 {
-			yieldCPU()
-		}
 		before := took
 		took = time.Since(start)
-		wasted += min(took-before, longestRound)
-		if poll(laterPolls, ready) {
+		if w.displaced || wasted > lateAfter || runtime.NumCPU() == 1 {
+			now, _ := w.osYielder.yield(start.Add(took))
+			w.osYielder.judge(now, 0)
+			took = now.Sub(start)
+		}
+		wasted += min(took-before, shortWait)
+		if poll(briefPolls, ready) {
 			return took, true
 		}
 		stopped := round > 0 && took == 0 // the clock stands still, as under synctest
-		if stopped || took > 2*wakeBudget || wasted > wakeBudget || wasted > budget && !w.waking.Load() {
+		if stopped || took > longWait || wasted > budget {
 			return took, false
 		}
 	}

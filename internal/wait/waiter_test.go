@@ -29,8 +29,36 @@ func TestMissesBackOffAndHitsRecover(t *testing.T) {
 		for range maxSkip {
 			polls(&w, 1)
 		}
-		if got := polls(&w, 0); got != longPolls+2*(laterPolls+1) || polls(&w, 1) != 1 {
+		if got := polls(&w, 0); got != briefPolls+2*(briefPolls+1) || polls(&w, 1) != 1 {
 			t.Errorf("after many hits, a miss took %d polls, or the next wait did not poll", got)
+		}
+	})
+}
+
+// answerAfter makes one wait, whose answer is there after the first yield, which takes d.
+func answerAfter(w *Waiter, d time.Duration) {
+	n, first := 0, briefPolls
+	if w.short {
+		first = longPolls
+	}
+	w.Spin(func() bool {
+		if n++; n == first+1 {
+			time.Sleep(d)
+		}
+		return n > first+briefPolls+1
+	})
+}
+
+func TestTheLastWaitDecidesHowTheNextPolls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var w Waiter
+		for _, c := range []struct {
+			took             time.Duration
+			short, displaced bool
+		}{{shortWait / 2, true, false}, {lateAfter, false, false}, {2 * budget, false, true}, {2 * longWait, false, false}} {
+			if answerAfter(&w, c.took); w.short != c.short || w.displaced != c.displaced {
+				t.Errorf("after %v, it polls for long: %v, and yields to threads at once: %v", c.took, w.short, w.displaced)
+			}
 		}
 	})
 }
@@ -166,13 +194,13 @@ func TestSlowWaitsBackOffOnTheOnlyProcessor(t *testing.T) {
 	oneProcessor(t)
 	synctest.Test(t, func(t *testing.T) {
 		lastNetpoll.Store(int64(time.Since(started)))
-		w, spun := Waiter{streak: maxStreak}, 0
+		w, spun := Waiter{short: true}, 0
 		for range 1000 {
 			time.Sleep(time.Millisecond) // so the network is due every time
 			spun += min(1, polls(&w, 0))
 		}
-		if spun > 20 || w.streak != 0 {
-			t.Errorf("%d of 1,000 hopeless waits polled, and left a streak of %d", spun, w.streak)
+		if spun > 20 || w.short {
+			t.Errorf("%d of 1,000 hopeless waits polled, and the next polls for long: %v", spun, w.short)
 		}
 	})
 }
