@@ -51,6 +51,7 @@ type conn struct {
 
 	keeper       keeper // set if the link may leave a spare
 	leftSpare    bool
+	admission    wait.Waiter   // for a spare's next dial, or the answer to it
 	segmentUsers *atomic.Int32 // the links that have not been freed
 
 	// mu keeps Close and Reset apart from the timers, and from the other callers
@@ -73,6 +74,7 @@ type sharedPoller interface {
 func (t *Transport) newConn(socket *os.File, tenant *quota.Group, dialer bool) (*conn, error) {
 	c := &conn{transport: t, dialer: dialer, segmentUsers: new(atomic.Int32)}
 	c.segmentUsers.Store(1)
+	c.recv.forAnswer.Skip(2) // only the peer of a spare is likely to be awake
 	if err := c.doorbell.init(socket); err != nil {
 		return c, err
 	}
@@ -103,9 +105,7 @@ func (c *conn) open() error {
 	}
 	s.ring, s.piece, s.growth.rings, r.ring = s.small, pieceSize(0), make([]senderRing, 1), r.small
 	c.accepted.Store(!c.dialer || !c.extended)
-	// The first answer waits for the listener's goroutines, which need the CPU.
-	r.forAnswer.Skip(2)
-	r.forMore.Skip(2)
+	r.forMore.Skip(2) // the first bytes wait for the peer's goroutines, which need the CPU
 	c.doorbell.serve(link.Send, s.writer, c.sendable)
 	c.doorbell.serve(link.Recv, r.reader, c.receivable)
 	return c.transport.add(c)

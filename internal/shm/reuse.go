@@ -57,6 +57,7 @@ func (c *conn) leaveSpare() {
 	spare := &conn{transport: c.transport, dialer: c.dialer, extended: true, peer: c.peer, segment: c.segment, keeper: c.keeper}
 	spare.accepted.Store(!c.dialer)
 	spare.doorbell.inherit(&c.doorbell)
+	spare.admission = c.admission
 	c.segmentUsers.Add(1)
 	spare.segmentUsers = c.segmentUsers
 	if c.leftSpare = true; !c.transport.replace(c, spare) || !c.keeper.keep(spare) {
@@ -109,9 +110,11 @@ func (c *conn) awaitAdmitted(ctx context.Context, limit time.Duration, set bool)
 	defer time.AfterFunc(limit, end).Stop()
 	defer context.AfterFunc(ctx, end)()
 	for !ready() {
-		if !wait.Crowded() || !c.poller.Wait(&b.waitSlots[link.Recv], words.watched, words.watched.Load(), ready) {
-			b.park(link.Recv)
+		if !wait.Crowded() && c.admission.Spin(ready) ||
+			wait.Crowded() && c.poller.Wait(&b.waitSlots[link.Recv], words.watched, words.watched.Load(), ready) {
+			continue
 		}
+		b.park(link.Recv)
 	}
 	return reached()
 }

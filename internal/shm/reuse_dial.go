@@ -22,7 +22,7 @@ import (
 type route struct {
 	to          Address
 	from        netip.AddrPort
-	network     fileID // the calling thread's network namespace
+	network     string // the calling thread's network namespace
 	file        fileID // the socket file, if to is one
 	user, group int
 	groups      string // only a socket file's mode looks at these
@@ -31,12 +31,12 @@ type route struct {
 // route reports false if it cannot find the dial's route.
 func (d *dial) route() (route, bool) {
 	r := route{to: d.to, from: d.addrs.Local, user: os.Geteuid(), group: os.Getegid()}
-	var file unix.Stat_t
 	if !d.to.isFile() {
-		err := unix.Stat("/proc/thread-self/ns/net", &file)
-		r.network = idOf(&file)
+		var err error
+		r.network, err = os.Readlink("/proc/thread-self/ns/net") // following the link costs more
 		return r, err == nil
 	}
+	var file unix.Stat_t
 	groups, err := os.Getgroups()
 	if err == nil {
 		err = unix.Stat(d.to.Unix, &file)
