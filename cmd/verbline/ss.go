@@ -36,9 +36,9 @@ that is stopped or stuck. You see your own processes, and root sees all.
 
 SEND-Q counts the bytes written that the peer's program has not read, and RECV-Q
 those that this program has not read. Both are exact if the peer is listed too,
-and otherwise up to a second old, or ten for an idle connection. BLOCKED is how
-long a writer has been waiting for room. MOVES counts the times that the
-connection has changed its link.
+and otherwise up to a second old, or ten if the program has not used the
+connection meanwhile. BLOCKED is how long a writer has been waiting for room.
+MOVES counts the times that the connection has changed its link.
 
 With --json, the output is an array of listeners and connections, or of processes
 with --processes. With --watch as well, each refresh is one line.`,

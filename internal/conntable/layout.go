@@ -81,7 +81,7 @@ const (
 	Down      = "down" // a listener that dialers cannot reach on this path
 )
 
-// A Sample is the part of a row that is refreshed about once a second.
+// A Sample is the part of a row that is refreshed now and then.
 type Sample struct {
 	State, Path, Device  string
 	Local                string

@@ -32,6 +32,9 @@ func (e *Estimator) BackOff() { e.doublings = min(e.doublings+1, maxDoublings) }
 // Known reports whether there has been a Sample.
 func (e *Estimator) Known() bool { return e.known }
 
+// Smoothed returns the usual round trip, or 0 before the first Sample.
+func (e *Estimator) Smoothed() time.Duration { return e.smoothed }
+
 // Timeout returns the smoothed round trip plus a margin, which is four deviations
 // or, if that is less, floor.
 func (e *Estimator) Timeout(floor time.Duration) time.Duration {

@@ -5,10 +5,10 @@
 // But a poller holds a CPU that its own goroutines or its peer may need, so a
 // plain spin makes real programs slower. The rules:
 //
-//   - Poll alone for half a microsecond, or for several if the last wait was that short.
+//   - Poll alone for half a microsecond, or for several if the last wait that yielded was that short.
 //   - Then yield to runnable goroutines between polls, unless one or two other waiters do so already.
 //   - Yield to other threads too, since the peer may be one of them: once the answer is late,
-//     or from the start if they had the CPU during the last wait.
+//     or from the start if the last wait lost much of its time to others.
 //   - Give up after a budget.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - After a parked wait that no poll would have outlasted, park at once.
@@ -112,6 +112,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 	}
 	if hit {
 		w.backoff, w.displaced, w.gaveWay = w.backoff/2, false, false
+		w.short = w.short || cpus.throttled.Load() // where no wait yields, and so none is timed
 		return true
 	}
 	now := time.Now()
@@ -176,7 +177,10 @@ func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Dur
 		before := took
 		took = time.Since(start)
 		if w.displaced || wasted > lateAfter || runtime.NumCPU() == 1 {
-			now, _ := w.osYielder.yield(start.Add(took))
+			now, offered := w.osYielder.yield(start.Add(took))
+			if !offered && runtime.NumCPU() == 1 {
+				return took, false // no peer can run while this thread does
+			}
 			w.osYielder.judge(now, 0)
 			took = now.Sub(start)
 		}

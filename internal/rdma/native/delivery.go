@@ -14,9 +14,9 @@ const (
 	signaledWrites = 64
 	// A run that has saved provenRun completions is likely to go on after a pause.
 	// So then only resumingWrites are signaled.
-	provenRun      = 4
+	provenRun      = 32
 	resumingWrites = 2
-	// A pause is pauseTrips round trips without a write, and at least writePause more.
+	// A pause is writePause and pauseTrips usual round trips without a write.
 	pauseTrips = 4
 	writePause = 5 * time.Millisecond
 )
@@ -26,7 +26,8 @@ const (
 // Among quick answers that is nothing, and setting it for each would cost more.
 const slowAnswer = 100 * time.Microsecond
 
-// A run is a sender's writes since its last pause.
+// A run is a sender's writes since the last pause that was noticed. Pauses between
+// signaled writes are not, since no timer runs then.
 type run struct {
 	writes int
 	grown  bool // an unsignaled write is queued
@@ -52,9 +53,7 @@ func (c *conn) signalWrite() bool {
 	return false
 }
 
-func (c *conn) pauseLength() time.Duration {
-	return pauseTrips * c.tail.trips.Timeout(writePause/pauseTrips)
-}
+func (c *conn) pauseLength() time.Duration { return writePause + pauseTrips*c.tail.trips.Smoothed() }
 
 // end follows a pause.
 func (r *run) end() {

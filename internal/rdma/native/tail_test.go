@@ -76,6 +76,15 @@ func TestHealthyLinkIsNotProbed(t *testing.T) {
 	}
 }
 
+func TestProbesDoNotLengthenThePause(t *testing.T) {
+	var c conn
+	c.tail.trips.Sample(time.Millisecond)
+	c.tail.trips.BackOff()
+	if got := c.pauseLength(); got != writePause+pauseTrips*time.Millisecond {
+		t.Errorf("a pause lasts %v", got)
+	}
+}
+
 // An answer that takes one round trip is no pause, however far away the peer is.
 func TestRunOfCallsToAFarPeerIsNotProbed(t *testing.T) {
 	Simulate(t, fixedTimer, func(t *testing.T, w *World) {
@@ -92,7 +101,7 @@ func TestRunOfCallsToAFarPeerIsNotProbed(t *testing.T) {
 }
 
 func TestPauseSignalsFewWritesOnlyAfterALongRun(t *testing.T) {
-	for before, want := range map[int]int{signaledWrites + 1: signaledWrites, signaledWrites + provenRun: resumingWrites} {
+	for before, want := range map[int]int{signaledWrites + provenRun - 1: signaledWrites, signaledWrites + provenRun: resumingWrites} {
 		Simulate(t, fixedTimer, func(t *testing.T, w *World) {
 			a, b := w.Pair()
 			for range before {

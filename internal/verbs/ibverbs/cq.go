@@ -27,7 +27,8 @@ import (
 	"github.com/verbline/verbline/internal/verbs"
 )
 
-// emptyEvery is how often Watch empties a channel in any case, so that surplus events cannot pile up.
+// A device may send two events for one Arm. So that those cannot pile up, Watch
+// empties the channel after every emptyEvery events.
 const emptyEvery = 64
 
 type channel struct {
@@ -68,9 +69,9 @@ func (c *channel) register() error {
 	return c.file.SetReadDeadline(time.Time{}) // fails if the netpoller refused the descriptor
 }
 
-// Watch stays inside one RawConn.Read, since each call of that forgets the edges
-// that came before it. So it need not read until the channel is empty, if all
-// the events are for one CQ: the next event makes a new edge.
+// Watch stays inside one RawConn.Read, since each call of that forgets the netpoller's
+// earlier edges. With one CQ it then reads a single event and waits again: every
+// event says the same, and the next one makes a new edge.
 func (c *channel) Watch(notified func(verbs.CQ) bool) (failed error) {
 	var events uint
 	err := c.conn.Read(func(uintptr) (done bool) {
