@@ -49,7 +49,7 @@ func (c *conn) spill() {
 	o := &rx.overflow
 	unread := int(rx.received - rx.consumed)
 	if !rx.crowded() || rx.ended || o.length+max(rx.size, unread) >= rx.limit ||
-		!o.stall.lasted(c, rx.consumed-uint64(o.length), readerStall) || rx.lent {
+		!o.stall.lasted(c, rx.consumed-uint64(o.length), c.patience(readerStall)) || rx.lent {
 		return
 	}
 	for data := rx.next(); len(data) > 0; data = rx.next() {
@@ -87,7 +87,7 @@ func (c *conn) overflowRoom() []byte {
 	o := &tx.overflow
 	end := tx.committed + uint64(o.length)
 	allowed := tx.limit - tx.peerHeld - int(end-tx.consumed)
-	if allowed <= 0 || !c.Ready() || !o.stall.lasted(c, tx.consumed, peerStall) {
+	if allowed <= 0 || !c.Ready() || !o.stall.lasted(c, tx.consumed, c.patience(peerStall)) {
 		return nil
 	}
 	room := o.room()

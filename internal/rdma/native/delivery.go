@@ -16,9 +16,7 @@ const (
 	// So then only resumingWrites are signaled.
 	provenRun      = 32
 	resumingWrites = 2
-	// A pause is writePause and pauseTrips usual round trips without a write.
-	pauseTrips = 4
-	writePause = 5 * time.Millisecond
+	writePause     = 5 * time.Millisecond
 )
 
 // slowAnswer decides whether a timer is stopped once it has nothing left to watch.
@@ -40,7 +38,7 @@ type run struct {
 func (c *conn) signalWrite() bool {
 	r := &c.tx.run
 	if !r.rested.IsZero() {
-		if time.Since(r.rested) >= c.pauseLength() {
+		if time.Since(r.rested) >= c.patience(writePause) {
 			r.end()
 		}
 		r.rested = time.Time{}
@@ -52,8 +50,6 @@ func (c *conn) signalWrite() bool {
 	r.writes, r.grown = min(max(r.writes, signaledWrites)+1, signaledWrites+provenRun), true
 	return false
 }
-
-func (c *conn) pauseLength() time.Duration { return writePause + pauseTrips*c.tail.trips.Smoothed() }
 
 // end follows a pause.
 func (r *run) end() {
@@ -75,13 +71,13 @@ func (c *conn) post() {
 	}
 }
 
-// runPaused reports whether nothing has been written for a pause's length, and otherwise keeps watch.
+// runPaused reports whether nothing has been written for writePause, and otherwise keeps watch.
 func (c *conn) runPaused() bool {
 	r := &c.tx.run
 	if !r.pause.timing {
 		r.timed = time.Now()
 	}
-	return r.pause.lasted(c, c.tx.posted, c.pauseLength())
+	return r.pause.lasted(c, c.tx.posted, c.patience(writePause))
 }
 
 // allRead notes that the peer has read every write, so that no probe need follow them.

@@ -86,6 +86,14 @@ type stall struct {
 	expired  bool
 }
 
+const patientTrips = 4
+
+// patience lengthens the time after which something counts as stopped by a few
+// round trips, so that a far or slow peer does not seem to stop between its answers.
+func (c *conn) patience(least time.Duration) time.Duration {
+	return least + patientTrips*c.tail.trips.Smoothed()
+}
+
 // lasted reports whether position has stayed the same for the given time. If that
 // is not known yet, it starts a timer that calls c.stallExpired.
 func (s *stall) lasted(c *conn, position uint64, after time.Duration) bool {

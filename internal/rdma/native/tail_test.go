@@ -1,6 +1,7 @@
 package native
 
 import (
+	"io"
 	"net/netip"
 	"sync/atomic"
 	"testing"
@@ -76,11 +77,38 @@ func TestHealthyLinkIsNotProbed(t *testing.T) {
 	}
 }
 
+func TestFarReaderCausesNoOverflow(t *testing.T) {
+	Simulate(t, fixedTimer, func(t *testing.T, w *World) {
+		w.Network.SetFaults(simnet.Faults{Delay: 2 * peerStall})
+		a, b := w.Pair()
+		call(t, a, b, 64)
+		const size = 4 * baseWindow
+		read := Start(func() error {
+			_, err := io.CopyN(io.Discard, struct{ io.Reader }{b.Conn}, size)
+			return err
+		})
+		c := a.Link.(*conn)
+		for sent := 0; sent < size; sent += cell {
+			Write(t, a, make([]byte, cell))
+			c.Lock()
+			held := c.tx.overflow.length
+			c.Unlock()
+			if held > 0 {
+				t.Errorf("after %d bytes, the sender's overflow holds %d", sent, held)
+				break
+			}
+		}
+		if !t.Failed() {
+			Check(t, read())
+		}
+	})
+}
+
 func TestProbesDoNotLengthenThePause(t *testing.T) {
 	var c conn
 	c.tail.trips.Sample(time.Millisecond)
 	c.tail.trips.BackOff()
-	if got := c.pauseLength(); got != writePause+pauseTrips*time.Millisecond {
+	if got := c.patience(writePause); got != writePause+patientTrips*time.Millisecond {
 		t.Errorf("a pause lasts %v", got)
 	}
 }
