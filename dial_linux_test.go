@@ -88,7 +88,8 @@ func TestAddressesWorkAsInPackageNet(t *testing.T) {
 				t.Errorf("listen %v, dial %q: %s; package net: %s", at, host, got, want)
 			}
 		}
-		_ = plain.Close()
+		// The next listener may get the same port on another address, where a dial expects a refusal.
+		_, _ = ours.Close(), plain.Close()
 	}
 	for network, want := range map[string][2]bool{"tcp": {true, true}, "tcp4": {true, false}, "tcp6": {false, true}} {
 		l := listenOn(t, node, network, ":0").listener
@@ -97,6 +98,7 @@ func TestAddressesWorkAsInPackageNet(t *testing.T) {
 				t.Errorf("wildcard on %s, dial %s: %s", network, host, got)
 			}
 		}
+		_ = l.Close()
 	}
 }
 
