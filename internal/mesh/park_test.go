@@ -102,13 +102,13 @@ func (m model) receive(v variant) (model, bool) {
 // strands reports whether the second sender's message can be left unread.
 func strands(v variant) bool {
 	seen := map[model]bool{{}: true}
-	for todo := []model{{}}; len(todo) > 0; {
-		m := todo[len(todo)-1]
-		todo = todo[:len(todo)-1]
+	for unvisited := []model{{}}; len(unvisited) > 0; {
+		m := unvisited[len(unvisited)-1]
+		unvisited = unvisited[:len(unvisited)-1]
 		follow := func(next model, possible bool) bool {
 			if possible && !seen[next] {
 				seen[next] = true
-				todo = append(todo, next)
+				unvisited = append(unvisited, next)
 			}
 			return possible
 		}

@@ -86,12 +86,15 @@ type stall struct {
 	expired  bool
 }
 
-const patientTrips = 4
+const (
+	patientTrips = 4
+	maxPatience  = 250 * time.Millisecond // one trip seems very long if this process was stopped during it
+)
 
 // patience lengthens the time after which something counts as stopped by a few
 // round trips, so that a far or slow peer does not seem to stop between its answers.
 func (c *conn) patience(least time.Duration) time.Duration {
-	return least + patientTrips*c.tail.trips.Smoothed()
+	return least + min(patientTrips*c.tail.trips.Smoothed(), maxPatience)
 }
 
 // lasted reports whether position has stayed the same for the given time. If that

@@ -104,12 +104,15 @@ func TestFarReaderCausesNoOverflow(t *testing.T) {
 	})
 }
 
-func TestProbesDoNotLengthenThePause(t *testing.T) {
+func TestPatienceIgnoresProbesAndIsBounded(t *testing.T) {
 	var c conn
 	c.tail.trips.Sample(time.Millisecond)
 	c.tail.trips.BackOff()
 	if got := c.patience(writePause); got != writePause+patientTrips*time.Millisecond {
 		t.Errorf("a pause lasts %v", got)
+	}
+	if c.tail.trips.Sample(time.Minute); c.patience(0) != maxPatience {
+		t.Errorf("after one very long trip, %v is added", c.patience(0))
 	}
 }
 
