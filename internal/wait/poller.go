@@ -147,7 +147,8 @@ func (p *SharedPoller) run() {
 		before = now
 		hits = p.scan(futile || delayed)
 		if p.osYielder.judge(now, hits) {
-			noteDelay(len(p.entries) + hits) // the kernel runs a thread that has slept ahead of such programs
+			// Other programs hold the CPUs. The kernel favours a thread that has slept, so parking is faster.
+			noteDelay(len(p.entries) + hits)
 		}
 		if hits > 0 || futile {
 			wasted = 0

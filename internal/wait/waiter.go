@@ -112,7 +112,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 	}
 	if hit {
 		w.backoff, w.displaced, w.gaveWay = w.backoff/2, false, false
-		w.short = w.short || cpus.throttled.Load() // where no wait yields, and so none is timed
+		w.short = w.short || cpus.throttled.Load() // a throttled waiter never yields, so only this hit can show that waits are short
 		return true
 	}
 	now := time.Now()

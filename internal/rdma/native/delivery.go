@@ -24,8 +24,8 @@ const (
 // Among quick answers that is nothing, and setting it for each would cost more.
 const slowAnswer = 100 * time.Microsecond
 
-// A run is a sender's writes since the last pause that was noticed. Pauses between
-// signaled writes are not, since no timer runs then.
+// A run is a sender's writes since the last pause that it noticed. It notices no
+// pause between signaled writes, because no timer runs then.
 type run struct {
 	writes int
 	grown  bool // an unsignaled write is queued
@@ -51,7 +51,7 @@ func (c *conn) signalWrite() bool {
 	return false
 }
 
-// end follows a pause.
+// end starts the count again after a pause.
 func (r *run) end() {
 	if r.writes == signaledWrites+provenRun {
 		r.writes = signaledWrites - resumingWrites

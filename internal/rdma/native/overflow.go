@@ -91,8 +91,8 @@ const (
 	maxPatience  = 250 * time.Millisecond // one trip seems very long if this process was stopped during it
 )
 
-// patience lengthens the time after which something counts as stopped by a few
-// round trips, so that a far or slow peer does not seem to stop between its answers.
+// patience returns how long a stream must stand still to count as stopped. It adds a
+// few round trips to least, so that a far or slow peer does not seem to stop between its answers.
 func (c *conn) patience(least time.Duration) time.Duration {
 	return least + min(patientTrips*c.tail.trips.Smoothed(), maxPatience)
 }

@@ -18,7 +18,7 @@ const (
 	smallPayload = link.MaxControl
 	smallFrame   = headerSize + smallPayload
 
-	never = math.MaxUint64 // a stream position
+	never = math.MaxUint64 // a stream position that no peer reaches
 )
 
 // requestKind says what to do when a request on the send queue has completed.
