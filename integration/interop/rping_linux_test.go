@@ -19,6 +19,17 @@ const (
 	pingSize = 65535 // rping's largest
 )
 
+// rpingScript runs rping, and forgives one failure. Before rdma-core's commit
+// f3ae6534a, rping closes its event channel on the way out while another thread may be
+// about to read it. That thread then ends the process with status 255, although all went well.
+const rpingScript = `said=$(rping %s 2>&1); status=$?; echo "$said"; ` +
+	`[[ $status = 0 || $said = *"rdma_get_cm_event: Bad file descriptor"* && $said != *failed* ]]`
+
+func (g *guest) startRping(t *testing.T, format string, args ...any) *job {
+	t.Helper()
+	return g.start(t, rpingScript, fmt.Sprintf(format, args...))
+}
+
 func pingClient(p *peer) {
 	ping, pong := p.mem[dataAt:][:pingSize], p.mem[dataAt+pingSize:][:pingSize]
 	for round := range pings {
@@ -72,7 +83,7 @@ func testRping(t *testing.T, g *guest) {
 			var rping *job
 			check(t, attempt(startDevice(t, family.host), func(p *peer) {
 				p.accept(netip.AddrPortFrom(family.host, port), func() {
-					rping = g.start(t, "rping -c -V -a %v -p %d -C %d -S %d", family.host, port, pings, pingSize)
+					rping = g.startRping(t, "-c -V -a %v -p %d -C %d -S %d", family.host, port, pings, pingSize)
 					p.dependOn(rping)
 				})
 				pingServer(p)
@@ -80,7 +91,7 @@ func testRping(t *testing.T, g *guest) {
 			rping.wait()
 		})
 		t.Run(family.name+" server", func(t *testing.T) {
-			rping := g.start(t, "rping -s -a %v -p %d -S %d", family.guest, port, pingSize)
+			rping := g.startRping(t, "-s -a %v -p %d -S %d", family.guest, port, pingSize)
 			g.awaitListener(t, port)
 			check(t, attempt(startDevice(t, family.host), func(p *peer) {
 				p.dependOn(rping)
