@@ -5,11 +5,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -53,13 +55,27 @@ func TestHTTPChoosesSharedMemoryUnasked(t *testing.T) {
 
 // Each case runs on package net too, which says what is right. The listeners
 // on wildcards take only shared memory, so that no port is opened.
+// unsharedPort returns a port that is free on every address, so that a dial to an address
+// other than the listener's is refused. It lies below the ports that other tests get from the kernel.
+func unsharedPort(t *testing.T) string {
+	t.Helper()
+	for range 100 {
+		port := strconv.Itoa(20000 + rand.IntN(10000))
+		if probe, err := net.Listen("tcp", ":"+port); err == nil && probe.Close() == nil {
+			return port
+		}
+	}
+	t.Fatal("no port is free")
+	return ""
+}
+
 func TestAddressesWorkAsInPackageNet(t *testing.T) {
 	node := openNode(t, verbline.Config{Paths: only(shm)})
 	hosts := []string{"127.0.0.1", "127.0.0.9", "localhost", "", "0.0.0.0"}
-	listens := [][2]string{{"tcp", "127.0.0.1:0"}, {"tcp", "localhost:0"}}
+	listens := []string{"127.0.0.1", "localhost"}
 	if probe, err := net.Listen("tcp6", "[::1]:0"); err == nil {
 		_ = probe.Close()
-		hosts, listens = append(hosts, "::1", "::ffff:127.0.0.1"), append(listens, [2]string{"tcp", "[::1]:0"})
+		hosts, listens = append(hosts, "::1", "::ffff:127.0.0.1"), append(listens, "::1")
 	}
 	describe := func(l net.Listener, connect func(network, address string) (net.Conn, error), host string) string {
 		_, port, _ := net.SplitHostPort(l.Addr().String())
@@ -78,8 +94,8 @@ func TestAddressesWorkAsInPackageNet(t *testing.T) {
 	}
 	ourDial := (&verbline.Dialer{Node: node}).Dial
 	for _, at := range listens {
-		ours := listenOn(t, node, at[0], at[1]).listener
-		plain, err := net.Listen(at[0], at[1])
+		ours := listenOn(t, node, "tcp", net.JoinHostPort(at, unsharedPort(t))).listener
+		plain, err := net.Listen("tcp", net.JoinHostPort(at, unsharedPort(t)))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -88,11 +104,10 @@ func TestAddressesWorkAsInPackageNet(t *testing.T) {
 				t.Errorf("listen %v, dial %q: %s; package net: %s", at, host, got, want)
 			}
 		}
-		// The next listener may get the same port on another address, where a dial expects a refusal.
 		_, _ = ours.Close(), plain.Close()
 	}
 	for network, want := range map[string][2]bool{"tcp": {true, true}, "tcp4": {true, false}, "tcp6": {false, true}} {
-		l := listenOn(t, node, network, ":0").listener
+		l := listenOn(t, node, network, ":"+unsharedPort(t)).listener
 		for i, host := range []string{"127.0.0.9", "::1"}[:len(listens)-1] {
 			if got := describe(l, ourDial, host); strings.HasSuffix(got, "true true") != want[i] {
 				t.Errorf("wildcard on %s, dial %s: %s", network, host, got)
