@@ -11,7 +11,6 @@ import (
 
 	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
-	"github.com/verbline/verbline/internal/wait"
 )
 
 // Making, mapping and freeing a socket and a segment costs more than a whole TCP
@@ -109,12 +108,12 @@ func (c *conn) awaitAdmitted(ctx context.Context, limit time.Duration, set bool)
 	b.serve(link.Recv, flags, ready)
 	defer time.AfterFunc(limit, end).Stop()
 	defer context.AfterFunc(ctx, end)()
+	alone := func() bool { return c.admission.Spin(ready) }
+	shared := func() bool { return c.poller.Wait(&b.waitSlots[link.Recv], words.watched, words.watched.Load(), ready) }
 	for !ready() {
-		if !wait.Crowded() && c.admission.Spin(ready) ||
-			wait.Crowded() && c.poller.Wait(&b.waitSlots[link.Recv], words.watched, words.watched.Load(), ready) {
-			continue
+		if !poll(alone, shared) {
+			b.park(link.Recv)
 		}
-		b.park(link.Recv)
 	}
 	return reached()
 }

@@ -43,13 +43,19 @@ func (c *conn) wasWoken(d link.Direction, waiter *wait.Waiter) bool {
 	return true
 }
 
+// poll looks for news without parking, and reports whether it found any. The caller polls
+// alone, unless the process is crowded or becomes so meanwhile. Then a shared poller does.
+func poll(alone, shared func() bool) bool {
+	return !wait.Crowded() && alone() || wait.Crowded() && shared()
+}
+
 func (c *conn) awaitRoom() {
 	s, g := &c.send, &c.send.growth
 	if s.closed { // so the wait is for acceptance, which the poller cannot see
 		c.doorbell.park(link.Send)
 		return
 	}
-	if !wait.Crowded() && s.waiter.Spin(c.sendable) || wait.Crowded() && c.delegate(link.Send) {
+	if poll(func() bool { return s.waiter.Spin(c.sendable) }, func() bool { return c.delegate(link.Send) }) {
 		return
 	}
 	if g.retryIn > 0 {
@@ -67,7 +73,7 @@ func (c *conn) awaitRecord(waiter *wait.Waiter) time.Duration {
 	if r := &c.recv; r.unusual && (r.ended || r.partial && c.moveView() != nil) {
 		return 0 // the next Peek reports that
 	}
-	if !wait.Crowded() && (c.letWriterLead() || c.pollRecord(waiter)) || wait.Crowded() && c.delegate(link.Recv) {
+	if poll(func() bool { return c.letWriterLead() || c.pollRecord(waiter) }, func() bool { return c.delegate(link.Recv) }) {
 		return 0
 	}
 	start := time.Now()
