@@ -105,7 +105,7 @@ func (c *conn) commit(n int) {
 	s.advance(size)
 	s.clearNextHeader()
 	if s.publish(headerWord, word) {
-		c.doorbell.notify(s.reader)
+		c.wakeReader()
 	}
 	if answered := &c.recv.gauge.answered; !answered.Load() {
 		answered.Store(true)
@@ -116,6 +116,14 @@ func (c *conn) commit(n int) {
 	}
 	if s.position > s.oneWayFrom && size <= floodRecord && s.room >= prefetchLead+size {
 		prefetchForWriting(s.ring[s.offset+prefetchLead:][:size])
+	}
+}
+
+// wakeReader notifies the parked reader. The kernel often runs it at once, in this thread's place.
+func (c *conn) wakeReader() {
+	reader := c.send.reader
+	if c.doorbell.notify(reader); reader.Load()&flagParked != 0 {
+		wait.GiveTurn()
 	}
 }
 

@@ -152,12 +152,12 @@ func (p *SharedPoller) run() {
 		}
 		if hits > 0 || futile {
 			wasted = 0
-		} else if alone := runtime.NumCPU() == 1; alone || wasted >= osYieldAfter {
-			var offered bool
-			before, offered = p.osYielder.yield(now)
-			if wasted += min(before.Sub(now), shortWait); alone && !offered {
-				wasted += budget // no peer can run while this thread does
-			}
+			continue
+		}
+		var peerCanRun bool
+		before, peerCanRun = p.osYielder.yield(now, wasted >= osYieldAfter)
+		if wasted += min(before.Sub(now), shortWait); !peerCanRun {
+			wasted += budget
 		}
 	}
 }

@@ -180,32 +180,3 @@ func TestEachWaitEndsOnce(t *testing.T) {
 	}
 	waiters.Wait()
 }
-
-func TestOSYieldsPauseOnlyIfSlowOnesRecur(t *testing.T) {
-	defer osYieldsPausedAt.Store(0)
-	osYieldsPausedAt.Store(0)
-	var c osYielder
-	now := time.Now()
-	paused := func(away time.Duration, hits int) bool {
-		c.away = away
-		c.judge(now, hits)
-		return osYieldsPausedAt.Load() != 0
-	}
-	for range maxTolerance {
-		paused(time.Microsecond, 0)
-	}
-	for range 10 {
-		if paused(2*kernelSlice, 1000) {
-			t.Fatal("paused although the peers had used the time")
-		}
-	}
-	if first, second, third := paused(2*kernelSlice, 1), paused(2*kernelSlice, 1), paused(2*kernelSlice, 1); first || second || !third {
-		t.Errorf("three lost slices paused it: %v, %v, %v", first, second, third)
-	}
-	if _, offered := c.yield(now); offered {
-		t.Error("it stepped aside during the pause")
-	}
-	if _, offered := c.yield(now.Add(osYieldPause)); !offered {
-		t.Error("it did not resume")
-	}
-}

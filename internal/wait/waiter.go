@@ -17,6 +17,7 @@
 //   - Waiters beyond those few do not poll: a SharedPoller does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 //   - While DisableSpinning holds, park at once.
+//   - A writer whose peer has run in its place gives other goroutines a turn.
 package wait
 
 import (
@@ -176,14 +177,12 @@ func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Dur
 		}
 		before := took
 		took = time.Since(start)
-		if w.displaced || wasted > lateAfter || runtime.NumCPU() == 1 {
-			now, offered := w.osYielder.yield(start.Add(took))
-			if !offered && runtime.NumCPU() == 1 {
-				return took, false // no peer can run while this thread does
-			}
-			w.osYielder.judge(now, 0)
-			took = now.Sub(start)
+		now, peerCanRun := w.osYielder.yield(start.Add(took), w.displaced || wasted > lateAfter)
+		if !peerCanRun {
+			return took, false
 		}
+		w.osYielder.judge(now, 0)
+		took = now.Sub(start)
 		wasted += min(took-before, shortWait)
 		if poll(briefPolls, ready) {
 			return took, true
