@@ -154,9 +154,9 @@ func (p *SharedPoller) run() {
 			wasted = 0
 			continue
 		}
-		var peerCanRun bool
-		before, peerCanRun = p.osYielder.yield(now, wasted >= osYieldAfter)
-		if wasted += min(before.Sub(now), shortWait); !peerCanRun {
+		var mayPoll bool
+		before, mayPoll = p.osYielder.yield(now, wasted >= osYieldAfter)
+		if wasted += min(before.Sub(now), shortWait); !mayPoll {
 			wasted += budget
 		}
 	}

@@ -177,8 +177,8 @@ func (w *Waiter) yieldAndPoll(start time.Time, ready func() bool) (took time.Dur
 		}
 		before := took
 		took = time.Since(start)
-		now, peerCanRun := w.osYielder.yield(start.Add(took), w.displaced || wasted > lateAfter)
-		if !peerCanRun {
+		now, mayPoll := w.osYielder.yield(start.Add(took), w.displaced || wasted > lateAfter)
+		if !mayPoll {
 			return took, false
 		}
 		w.osYielder.judge(now, 0)

@@ -32,11 +32,13 @@ type osYielder struct {
 }
 
 // yield offers the CPU if that is due, and always if it is the only one. It returns the time
-// afterwards, and whether the peer can run: it cannot while this thread keeps the only CPU.
-func (y *osYielder) yield(now time.Time, due bool) (after time.Time, peerCanRun bool) {
-	alone := numCPU() == 1
-	if !due && !alone || osYieldBan.holds(now) {
-		return now, !alone
+// afterwards. If a ban forbids the offer, the caller must give the CPU up by parking.
+func (y *osYielder) yield(now time.Time, due bool) (after time.Time, mayPoll bool) {
+	if !due && numCPU() > 1 {
+		return now, true
+	}
+	if osYieldBan.holds(now) {
+		return now, false
 	}
 	yieldCPU()
 	after = time.Now()

@@ -31,8 +31,10 @@ func TestOSYieldsAreBannedOnlyIfSlowOnesRecur(t *testing.T) {
 	defer func() { numCPU = runtime.NumCPU }()
 	for _, size := range []int{1, 2} {
 		numCPU = func() int { return size }
-		if after, peerCanRun := y.yield(now, true); !after.Equal(now) || peerCanRun != (size > 1) {
-			t.Errorf("during the ban, on %d CPUs, it was away for %v, and the peer can run: %v", size, after.Sub(now), peerCanRun)
+		for _, due := range []bool{false, true} {
+			if after, mayPoll := y.yield(now, due); !after.Equal(now) || mayPoll != (!due && size > 1) {
+				t.Errorf("during the ban, on %d CPUs, due %v: it was away for %v, and may poll: %v", size, due, after.Sub(now), mayPoll)
+			}
 		}
 		if later := now.Add(banTime); y.yielded(later, false) != (size == 1) || !y.yielded(later, true) {
 			t.Errorf("after the ban, on %d CPUs, it yields when it should not, or does not when it should", size)
