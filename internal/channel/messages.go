@@ -13,6 +13,7 @@ import (
 	"io"
 	"syscall"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/loan"
 	"github.com/verbline/verbline/internal/stream"
 )
@@ -29,7 +30,7 @@ const (
 	headerSize = 8
 )
 
-func recordHeader(kind byte, length int) uint64 { return uint64(length)<<8 | uint64(kind) }
+func recordHeader(kind link.Framing, length int) uint64 { return kind.Prefix(length) }
 
 // maxSpare is the largest buffer that a direction keeps between loans.
 const maxSpare = 4 << 20

@@ -21,6 +21,10 @@ func (m *Messages) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 	// The hot path is a whole message that fits in buf. For anything else,
 	// errors included, receive looks again.
 	if m.total == 0 && m.broken == nil {
+		if n, ok := m.in.Get(ctx, recordWhole, buf[:min(cap(buf), m.maxSize)]); ok {
+			m.in.Unlock()
+			return buf[:n], nil
+		}
 		if data, _ := m.in.Peek(ctx); len(data) >= headerSize {
 			header, body := binary.LittleEndian.Uint64(data), data[headerSize:]
 			if n := header >> 8; byte(header) == recordWhole && n <= uint64(min(len(body), cap(buf), m.maxSize)) {

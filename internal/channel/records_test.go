@@ -23,10 +23,11 @@ type tape struct {
 	commits   [][]byte
 }
 
-func (l *tape) Bind(link.Owner)                 {}
-func (l *tape) Accepted() bool                  { return true }
-func (l *tape) Fill(room, p []byte) int         { return copy(room, p) }
-func (l *tape) PutPrefixed(uint64, []byte) bool { return false }
+func (l *tape) Bind(link.Owner)                      {}
+func (l *tape) Accepted() bool                       { return true }
+func (l *tape) Fill(room, p []byte) int              { return copy(room, p) }
+func (l *tape) Put(link.Framing, []byte) bool        { return false }
+func (l *tape) Get(link.Framing, []byte) (int, bool) { return 0, false }
 
 func (l *tape) Reserve(want int) ([]byte, error) {
 	if len(l.rooms) > 0 {
@@ -124,7 +125,7 @@ func (e *ending) Err() error {
 
 func TestClaimedLengthCostsLittle(t *testing.T) {
 	m := onTape(&tape{commits: [][]byte{unhex(t, "0200000040000000 0301000000000000 61")}}, 1<<30, 8)
-	if _, err := m.Recv(&ending{t.Context(), 3}, nil); !errors.Is(err, context.Canceled) {
+	if _, err := m.Recv(&ending{t.Context(), 4}, nil); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
 	if m.total != 1<<30 || len(m.part) != 1 || cap(m.part) > firstGuess {

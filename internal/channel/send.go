@@ -14,7 +14,7 @@ var ErrLoanEnded = errors.New("the reservation has already been sent or discarde
 
 // Send sends p as one message. After an error the peer never delivers it.
 func (m *Messages) Send(ctx context.Context, p []byte) error {
-	if len(p) <= m.onePiece && ctx.Err() == nil && m.out.TryPut(recordHeader(recordWhole, len(p)), p) {
+	if len(p) <= m.onePiece && ctx.Err() == nil && m.out.TryPut(recordWhole, p) {
 		return nil
 	}
 	return m.SendParts(ctx, p)

@@ -89,12 +89,10 @@ type Sender interface {
 	// loan. It needs no room.
 	CloseWrite() error
 
-	// Put is a shortcut for Reserve, Fill and Commit of all of p, for writes so
-	// small that a call costs as much as the copy. A shortcut that reports false
-	// has done nothing, and says nothing about the link.
-	Put(p []byte) bool
-	// PutPrefixed is Put for the eight little-endian bytes of prefix and then p.
-	PutPrefixed(prefix uint64, p []byte) bool
+	// Put is a shortcut for Reserve, Fill and Commit of the framing's prefix and all of p,
+	// for writes so small that a call costs as much as the copy. A shortcut that reports
+	// false has done nothing, and says nothing about the link.
+	Put(f Framing, p []byte) bool
 }
 
 // A Receiver is the receiving half of a Link. The caller holds Owner.RecvLock around
@@ -110,8 +108,28 @@ type Receiver interface {
 	// A caller that consumes nothing calls Release(0).
 	Release(n int)
 
-	// Get is a shortcut, like Put, for Peek, copy and Release of exactly len(p) bytes.
-	Get(p []byte) bool
+	// Get is a shortcut, like Put, for Peek, copy and Release of the next Commit, if that
+	// has the given framing and the rest of it fits in p. It returns the length of that
+	// rest. Get may first poll for a microsecond or two, which Wake does not cut short.
+	Get(f Framing, p []byte) (n int, ok bool)
+}
+
+// A Framing says what precedes the bytes that a shortcut moves. For Unframed that
+// is nothing. For any other value it is the little-endian word that Prefix returns.
+type Framing byte
+
+// Unframed is the Framing of a plain stream.
+const Unframed Framing = 0
+
+// Prefix returns the word that precedes n bytes.
+func (f Framing) Prefix(n int) uint64 { return uint64(n)<<8 | uint64(f) }
+
+// Size returns the length of the prefix.
+func (f Framing) Size() int {
+	if f == Unframed {
+		return 0
+	}
+	return 8
 }
 
 // ErrNotAccepted is the failure of a link whose listener closed before its program
@@ -192,10 +210,7 @@ type NoShortcuts struct{}
 func (NoShortcuts) Fill(room, p []byte) int { return copy(room, p) }
 
 // Put implements Sender.
-func (NoShortcuts) Put([]byte) bool { return false }
-
-// PutPrefixed implements Sender.
-func (NoShortcuts) PutPrefixed(uint64, []byte) bool { return false }
+func (NoShortcuts) Put(Framing, []byte) bool { return false }
 
 // Get implements Receiver.
-func (NoShortcuts) Get([]byte) bool { return false }
+func (NoShortcuts) Get(Framing, []byte) (int, bool) { return 0, false }

@@ -5,31 +5,24 @@ package shm
 import (
 	"encoding/binary"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/sys"
+	"github.com/verbline/verbline/internal/wait"
 )
 
 // Put implements link.Link.
-func (c *conn) Put(p []byte) bool {
-	s := &c.send
-	if len(p) == 0 || !c.fits(len(p)) {
+func (c *conn) Put(f link.Framing, p []byte) bool {
+	s, n := &c.send, f.Size()+len(p)
+	if n == 0 || !c.fits(n) {
 		return false
 	}
-	s.fill(s.ring[s.offset+headerSize:], p)
-	c.commit(len(p))
-	return true
-}
-
-// PutPrefixed implements link.Link.
-func (c *conn) PutPrefixed(prefix uint64, p []byte) bool {
-	const prefixSize = 8
-	s, n := &c.send, prefixSize+len(p)
-	if !c.fits(n) {
-		return false
+	if room := s.ring[s.offset+headerSize:]; f == link.Unframed {
+		s.fill(room, p)
+	} else {
+		// The prefix goes last: it is in the line that the reader keeps taking back.
+		s.fill(room[f.Size():], p)
+		binary.LittleEndian.PutUint64(room, f.Prefix(len(p)))
 	}
-	// The prefix goes last: it is in the line that the reader keeps taking back.
-	room := s.ring[s.offset+headerSize:]
-	s.fill(room[prefixSize:], p)
-	binary.LittleEndian.PutUint64(room, prefix)
 	c.commit(n)
 	return true
 }
@@ -49,18 +42,40 @@ func (s *sender) fill(room, p []byte) {
 	}
 }
 
-// Get implements link.Link.
-func (c *conn) Get(p []byte) bool {
+// Get implements link.Link. It polls by itself for an answer that is near, because
+// each call between the poll and the program adds some nanoseconds to a round trip.
+func (c *conn) Get(f link.Framing, p []byte) (int, bool) {
 	r := &c.recv
-	start := r.offset + headerSize
-	if len(p) == 0 || len(p) > len(r.ring)-start || r.headerWord().Load() != header(r.position, kindData, len(p)) ||
-		len(r.unread) > 0 || r.unusual || c.down.Load() {
-		return false
+	if len(r.unread) > 0 || r.unusual || c.down.Load() {
+		return 0, false
+	}
+	headerWord := r.headerWord()
+	word := headerWord.Load()
+	if word>>32 != tag(r.position) {
+		if !c.answerIsNear() || !wait.PollBriefly(headerWord, word) {
+			return 0, false
+		}
+		word, r.sentAtWait = headerWord.Load(), c.send.sent.Load()
+	}
+	// Any other tag or kind of record makes the length huge.
+	if length := word ^ header(r.position, kindData, 0); length != r.lastLength {
+		r.lastLength = length
+	}
+	// The CPU predicts that branch, and so can fetch the next record before this header has arrived.
+	record, length := r.ring[r.offset+headerSize:], r.lastLength
+	if length == 0 || length > uint64(len(record)) {
+		return 0, false
 	}
 	sys.RaceAcquire()
-	copy(p, r.ring[start:])
-	r.size = recordSize(len(p))
-	r.read.Add(len(p))
-	c.pass()
-	return true
+	n := int(length) - f.Size()
+	if n < 0 || n > len(p) || f != link.Unframed && binary.LittleEndian.Uint64(record) != f.Prefix(n) {
+		return 0, false
+	}
+	copy(p[:n], record[f.Size():])
+	r.size = recordSize(int(length))
+	r.read.Add(int(length))
+	if r.advance(r.size); r.position >= r.reportAt {
+		c.report()
+	}
+	return n, true
 }

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/testkit/conntest"
 	"github.com/verbline/verbline/internal/testkit/litmus"
 )
@@ -123,19 +124,70 @@ func TestWarmUpTouchesOnlyFreeRoom(t *testing.T) {
 	t.Error("there never was room for a second record")
 }
 
-func TestPutPrefixedIsOneRecord(t *testing.T) {
+func TestPutIsOneRecord(t *testing.T) {
 	a, b := newRig(t).pair(t)
 	mustWrite(t, a, []byte("room")) // the shortcut uses only room that a Reserve has found
 	mustRead(t, b, []byte("room"))
-	for _, text := range []string{"", "hello"} {
-		if !a.inner.PutPrefixed(0x0807060504030201, []byte(text)) {
+	for _, c := range []struct {
+		framing    link.Framing
+		text, want string
+	}{{7, "", "\x07\x00\x00\x00\x00\x00\x00\x00"}, {7, "hello", "\x07\x05\x00\x00\x00\x00\x00\x00hello"}, {link.Unframed, "hello", "hello"}} {
+		if !a.inner.Put(c.framing, []byte(c.text)) {
 			t.Fatal("no room in an empty ring")
 		}
-		want := []byte("\x01\x02\x03\x04\x05\x06\x07\x08" + text)
-		if got, err := b.inner.Peek(); !bytes.Equal(got, want) {
-			t.Errorf("got %q, %v for %q", got, err, want)
+		if got, err := b.inner.Peek(); string(got) != c.want {
+			t.Errorf("got %q, %v for %q", got, err, c.want)
 		}
-		mustRead(t, b, want)
+		mustRead(t, b, []byte(c.want))
+	}
+	if a.inner.Put(link.Unframed, nil) {
+		t.Error("an empty record was sent")
+	}
+}
+
+func TestGetTakesAWholeRecordOrNothing(t *testing.T) {
+	const empty, hello = "\x07\x00\x00\x00\x00\x00\x00\x00", "\x07\x05\x00\x00\x00\x00\x00\x00hello"
+	a, b := newRig(t).pair(t)
+	for name, c := range map[string]struct {
+		record  string
+		framing link.Framing
+		room    int
+		taken   bool
+	}{
+		"bytes":                       {"hello", link.Unframed, 5, true},
+		"bytes, with room to spare":   {"hello", link.Unframed, 50, true},
+		"bytes that do not fit":       {"hello", link.Unframed, 4, false},
+		"a message":                   {hello, 7, 5, true},
+		"an empty message":            {empty, 7, 0, true},
+		"a message that does not fit": {hello, 7, 4, false},
+		"another framing":             {hello, 6, 50, false},
+		"two messages":                {hello + hello, 7, 50, false},
+		"a cut message":               {hello[:12], 7, 50, false},
+		"a cut prefix":                {empty[:7], 7, 50, false},
+	} {
+		mustWrite(t, a, []byte(c.record))
+		p := make([]byte, c.room)
+		n, taken := b.inner.Get(c.framing, p)
+		if taken != c.taken || taken && string(p[:n]) != c.record[c.framing.Size():] {
+			t.Errorf("%s: got %q, %v", name, p[:n], taken)
+		}
+		if !taken {
+			mustRead(t, b, []byte(c.record))
+		}
+		if _, again := b.inner.Get(link.Unframed, make([]byte, 50)); again || b.inner.stats().RecvQueue != 0 {
+			t.Fatalf("%s: bytes are left", name)
+		}
+	}
+}
+
+func TestReadTakesAllThatHasArrived(t *testing.T) {
+	a, b := newRig(t).pair(t)
+	for _, text := range []string{"one ", "two ", "three"} {
+		mustWrite(t, a, []byte(text))
+	}
+	p := make([]byte, 10)
+	if n, err := b.Read(p); string(p[:n]) != "one two th" {
+		t.Errorf("got %q, %v", p[:n], err)
 	}
 }
 

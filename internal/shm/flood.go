@@ -22,7 +22,7 @@ type flood struct {
 const floodRecord = 512 + recordAlign // the largest record of a smallFlood
 
 var (
-	smallFlood = flood{4 << 10, 200, 3 * time.Microsecond}
+	smallFlood = flood{4 << 10, 200, 6 * time.Microsecond}
 	bulkFlood  = flood{4 << 20, 8000, 16 * time.Microsecond} // by then a line has left the writer's cache
 )
 

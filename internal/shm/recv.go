@@ -20,6 +20,8 @@ type receiver struct {
 	unread   []byte // of the record at the cursor
 	size     int    // of that record
 	reportAt uint64 // position at which to store lane.consumed next
+	// lastLength is what Get last read from a header, before any check.
+	lastLength uint64
 	// unusual turns the fast paths off. It is set while ended, partial or taken is.
 	unusual bool
 	lane

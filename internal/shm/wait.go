@@ -81,6 +81,19 @@ func (c *conn) awaitRecord(waiter *wait.Waiter) time.Duration {
 	return max(time.Since(start), 1)
 }
 
+// answerIsNear reports whether this end has written since its last wait, and answers have
+// been coming within a few polls. If so, it does what comes before any poll for a record.
+func (c *conn) answerIsNear() bool {
+	r := &c.recv
+	if c.send.sent.Load() == r.sentAtWait || !r.forAnswer.Prompt() {
+		return false
+	}
+	if c.letWriterLead(); c.send.warm.Load() != 0 {
+		c.warmUp()
+	}
+	return true
+}
+
 // pollRecord polls for the next record, and reports whether there is news.
 func (c *conn) pollRecord(waiter *wait.Waiter) bool {
 	if c.send.warm.Load() != 0 {

@@ -87,6 +87,20 @@ func TestLeftoverWakesDoNotStopThePollingForAnswers(t *testing.T) {
 	}
 }
 
+func TestOnlyAnAnswerIsPolledForInGet(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	waittest.EndParking()
+	a.inner.recv.forAnswer.Skip(0)
+	a.inner.recv.forAnswer.Spin(func() bool { return true })
+	unasked := a.inner.answerIsNear()
+	if mustWrite(t, a, []byte("x")); unasked || !a.inner.answerIsNear() {
+		t.Errorf("an answer is near before a write: %v, and after one: %v", unasked, a.inner.answerIsNear())
+	}
+	if n, taken := a.inner.Get(link.Unframed, make([]byte, 10)); taken {
+		t.Errorf("Get took %d bytes from an empty ring", n)
+	}
+}
+
 // More connections wait than may poll, while others close and are unmapped
 // while the poller scans.
 func TestCrowdOfConnections(t *testing.T) {

@@ -25,18 +25,18 @@ type scriptedLink struct {
 	reset     atomic.Bool
 }
 
-func (l *scriptedLink) Bind(link.Owner)             {}
-func (l *scriptedLink) Info() link.Info             { return link.Info{} }
-func (l *scriptedLink) Wait(d link.Direction)       { <-l.woken[d] }
-func (l *scriptedLink) Wake(d link.Direction)       { l.woken[d].Notify() }
-func (l *scriptedLink) Get([]byte) bool             { return false }
-func (l *scriptedLink) Put([]byte) bool             { return false }
-func (l *scriptedLink) Peek() ([]byte, error)       { return nil, nil }
-func (l *scriptedLink) Reserve(int) ([]byte, error) { return nil, nil }
-func (l *scriptedLink) Close()                      { l.closed = time.Now() }
-func (l *scriptedLink) Delivery() link.Delivery     { return l.script(time.Since(l.closed)) }
-func (l *scriptedLink) Reset()                      { l.reset.Store(true) }
-func (l *scriptedLink) Free()                       {}
+func (l *scriptedLink) Bind(link.Owner)                      {}
+func (l *scriptedLink) Info() link.Info                      { return link.Info{} }
+func (l *scriptedLink) Wait(d link.Direction)                { <-l.woken[d] }
+func (l *scriptedLink) Wake(d link.Direction)                { l.woken[d].Notify() }
+func (l *scriptedLink) Get(link.Framing, []byte) (int, bool) { return 0, false }
+func (l *scriptedLink) Put(link.Framing, []byte) bool        { return false }
+func (l *scriptedLink) Peek() ([]byte, error)                { return nil, nil }
+func (l *scriptedLink) Reserve(int) ([]byte, error)          { return nil, nil }
+func (l *scriptedLink) Close()                               { l.closed = time.Now() }
+func (l *scriptedLink) Delivery() link.Delivery              { return l.script(time.Since(l.closed)) }
+func (l *scriptedLink) Reset()                               { l.reset.Store(true) }
+func (l *scriptedLink) Free()                                {}
 
 func scripted(config Config, script func(time.Duration) link.Delivery) (*Conn, *scriptedLink) {
 	l := &scriptedLink{script: script, woken: [2]wait.Signal{wait.NewSignal(), wait.NewSignal()}}

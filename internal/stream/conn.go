@@ -87,10 +87,14 @@ func (c *Conn) Info() link.Info { return c.send.held.Load().Info() }
 func (c *Conn) Read(p []byte) (int, error) {
 	r := &c.recv
 	r.mu.Lock()
-	if r.ready() && r.link.Get(p) {
-		r.position.Add(len(p))
-		r.mu.Unlock()
-		return len(p), nil
+	if r.ready() && len(p) > 0 {
+		if n, ok := r.link.Get(link.Unframed, p); ok {
+			if r.position.Add(n); n < len(p) {
+				n, _ = r.gather(p, n)
+			}
+			r.mu.Unlock()
+			return n, nil
+		}
 	}
 	n, err := r.read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
@@ -103,7 +107,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 func (c *Conn) Write(p []byte) (int, error) {
 	s := &c.send
 	s.mu.Lock()
-	if s.ready() && s.link.Put(p) {
+	if s.ready() && s.link.Put(link.Unframed, p) {
 		s.position.Add(len(p))
 		s.mu.Unlock()
 		return len(p), nil

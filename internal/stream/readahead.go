@@ -19,8 +19,8 @@ type unreadLink struct {
 	bytes    []byte
 }
 
-func (l *unreadLink) Peek() ([]byte, error) { return l.bytes, nil }
-func (l *unreadLink) Get([]byte) bool       { return false }
+func (l *unreadLink) Peek() ([]byte, error)                { return l.bytes, nil }
+func (l *unreadLink) Get(link.Framing, []byte) (int, bool) { return 0, false }
 
 func (l *unreadLink) Release(n int) {
 	l.receiver.readAheadBytes.Add(-int64(n))

@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 	"sync/atomic"
+
+	"github.com/verbline/verbline/internal/link"
 )
 
 // A Receiver is the receiving half of a connection. Its caller holds it, by Lock
@@ -19,6 +21,17 @@ type Receiver struct {
 type successor struct {
 	link *heldLink
 	from uint64
+}
+
+// Get is the link's Get. It declines whenever Peek would have more to do than ask the link.
+func (r *Receiver) Get(ctx context.Context, f link.Framing, p []byte) (n int, ok bool) {
+	if r.state.Load() != 0 || ctx.Err() != nil {
+		return 0, false
+	}
+	if n, ok = r.link.Get(f, p); ok {
+		r.position.Add(f.Size() + n)
+	}
+	return n, ok
 }
 
 // Peek waits for the stream's next bytes, and lends them until Release. The
@@ -86,25 +99,21 @@ func (r *Receiver) read(p []byte) (n int, err error) {
 				return 0, err
 			}
 		}
-		if n, err = r.gather(p); n > 0 || err != nil {
+		if n, err = r.gather(p, 0); n > 0 || err != nil {
 			return n, err
 		}
 		if r.state.Load()&stateNoWait != 0 {
 			return 0, io.EOF
 		}
-		r.link.Wait(r.direction)
-		if state := r.state.Load(); state == 0 && r.link.Get(p) {
-			r.position.Add(len(p))
-			return len(p), nil
-		} else if state&stateClosed != 0 {
+		if r.link.Wait(r.direction); r.isClosed() {
 			r.cancelled = true
 		}
 	}
 }
 
-// gather copies what has arrived, without waiting. An error that follows some
-// bytes is left for the next call.
-func (r *Receiver) gather(p []byte) (n int, _ error) {
+// gather adds what has arrived to the first n bytes of p, without waiting, and returns
+// their new number. An error that follows some bytes is left for the next call.
+func (r *Receiver) gather(p []byte, n int) (int, error) {
 	for n < len(p) {
 		data, err := r.link.Peek()
 		if data == nil {

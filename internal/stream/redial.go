@@ -106,10 +106,9 @@ func (l *unacceptedLink) filter(err error) error {
 	return err
 }
 
-func (l *unacceptedLink) Put([]byte) bool                 { return false }
-func (l *unacceptedLink) PutPrefixed(uint64, []byte) bool { return false }
-func (l *unacceptedLink) Get([]byte) bool                 { return false }
-func (l *unacceptedLink) CloseWrite() error               { return l.filter(l.Link.CloseWrite()) }
+func (l *unacceptedLink) Put(link.Framing, []byte) bool        { return false }
+func (l *unacceptedLink) Get(link.Framing, []byte) (int, bool) { return 0, false }
+func (l *unacceptedLink) CloseWrite() error                    { return l.filter(l.Link.CloseWrite()) }
 
 func (l *unacceptedLink) Reserve(want int) (_ []byte, err error) {
 	l.room, err = l.Link.Reserve(want)

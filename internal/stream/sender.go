@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/verbline/verbline/internal/link"
 )
 
 // A Sender is the sending half of a connection. Unless a method says otherwise,
@@ -21,15 +23,14 @@ type Sender struct {
 	discarded    discards
 }
 
-// TryPut sends the eight little-endian bytes of prefix and then p, if it can do
-// that at once and in one piece. It takes the lock itself.
-func (s *Sender) TryPut(prefix uint64, p []byte) bool {
+// TryPut is the link's Put, if the Sender is free and ready. It takes the lock itself.
+func (s *Sender) TryPut(f link.Framing, p []byte) bool {
 	if !s.mu.TryLock() {
 		return false
 	}
-	sent := s.ready() && s.link.PutPrefixed(prefix, p)
+	sent := s.ready() && s.link.Put(f, p)
 	if sent {
-		s.position.Add(8 + len(p))
+		s.position.Add(f.Size() + len(p))
 	}
 	s.mu.Unlock()
 	return sent

@@ -6,6 +6,7 @@
 // plain spin makes real programs slower. The rules:
 //
 //   - Poll alone for half a microsecond, or for several if the last wait that yielded was that short.
+//   - While waits keep ending in that step, the caller may begin with a brief poll of its own.
 //   - Then yield to runnable goroutines between polls, unless one or two other waiters do so already.
 //   - Yield to other threads too, since the peer may be one of them: once the answer is late,
 //     or from the start if the last wait lost much of its time to others.
@@ -56,6 +57,8 @@ type Waiter struct {
 	slowYields tolerance // of yields that cost a time slice
 	osYielder  osYielder
 
+	prompt bool // the last wait ended before its first yield, and no miss is recent
+
 	// How the last wait that yielded went.
 	short     bool // it ended within shortWait
 	displaced bool // it ended well, but only after others had had the CPU
@@ -67,7 +70,7 @@ func (w *Waiter) Skip(n uint16) { w.skip = n }
 
 // Disregard says that the last Spin was cut short from this side, so that its
 // success says nothing about the peer.
-func (w *Waiter) Disregard() { w.backoff = max(w.backoff, w.before) }
+func (w *Waiter) Disregard() { w.backoff, w.prompt = max(w.backoff, w.before), false }
 
 // CutShort is Disregard where such waits are common, and polling for them is a waste.
 func (w *Waiter) CutShort() {
@@ -85,6 +88,15 @@ func (w *Waiter) Parked(d time.Duration) {
 	}
 }
 
+// Prompt reports whether the next wait is likely to end so soon that the caller may
+// try PollBriefly first. If that fails, the caller goes on to Spin.
+func (w *Waiter) Prompt() bool {
+	return w.prompt && !Crowded() && cpus.off.Load() == 0 && parks.Load() <= 0
+}
+
+// PollBriefly polls word for a microsecond or two, and reports whether it came to differ from seen.
+func PollBriefly(word *atomic.Uint64, seen uint64) bool { return pollWord(word, seen, 4*briefPolls) }
+
 // Spin polls ready for as long as that is likely to pay, and reports whether
 // it came true. If not, the caller arms its wake-up, looks again and parks.
 func (w *Waiter) Spin(ready func() bool) bool { return w.SpinOn(nil, 0, ready) }
@@ -92,7 +104,7 @@ func (w *Waiter) Spin(ready func() bool) bool { return w.SpinOn(nil, 0, ready) }
 // SpinOn is Spin for a waiter whose news usually is that word differs from seen.
 // It notices that sooner, and reports it even if ready would not.
 func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) bool {
-	if w.before = w.backoff; w.skip > 0 {
+	if w.before, w.prompt = w.backoff, false; w.skip > 0 {
 		w.skip--
 		return false
 	}
@@ -113,6 +125,7 @@ func (w *Waiter) SpinOn(word *atomic.Uint64, seen uint64, ready func() bool) boo
 	}
 	if hit {
 		w.backoff, w.displaced, w.gaveWay = w.backoff/2, false, false
+		w.prompt = w.backoff == 0
 		w.short = w.short || cpus.throttled.Load() // a throttled waiter never yields, so only this hit can show that waits are short
 		return true
 	}

@@ -63,6 +63,32 @@ func TestTheLastWaitDecidesHowTheNextPolls(t *testing.T) {
 	})
 }
 
+func TestOnlyARunOfQuickAnswersMakesAWaiterPrompt(t *testing.T) {
+	for name, spoil := range map[string]func(*Waiter) (undo func()){
+		"a miss":         func(w *Waiter) func() { polls(w, 0); return nil },
+		"a slow answer":  func(w *Waiter) func() { answerAfter(w, lateAfter); return nil },
+		"a wake":         func(w *Waiter) func() { w.Disregard(); return nil },
+		"earlier misses": func(w *Waiter) func() { w.backoff = maxSkip; polls(w, 1); return nil },
+		"spinning off":   func(*Waiter) func() { return DisableSpinning() },
+		"a delay":        func(*Waiter) func() { noteDelay(1); return func() { parks.Store(0) } },
+		"a crowd":        func(*Waiter) func() { busyPollers.Add(1); return func() { busyPollers.Add(-1) } },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			var w Waiter
+			fresh := w.Prompt()
+			if polls(&w, 1); fresh || !w.Prompt() {
+				t.Fatalf("prompt at first: %v, and after a quick answer: %v", fresh, w.Prompt())
+			}
+			if undo := spoil(&w); undo != nil {
+				defer undo()
+			}
+			if w.Prompt() {
+				t.Errorf("it is still prompt after %s", name)
+			}
+		})
+	}
+}
+
 func TestLongParksStopPollingUntilAShortOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w Waiter

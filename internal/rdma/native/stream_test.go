@@ -173,7 +173,7 @@ func commitAtRandom(t *testing.T, c *conn, data []byte, seed uint64, boundaries 
 	random := rand.New(rand.NewPCG(seed, 1))
 	for at := 0; at < len(data); {
 		want := min(1+random.IntN(1<<random.IntN(18)), len(data)-at)
-		if boundaries.Store(at+want, true); c.Put(data[at : at+want]) {
+		if boundaries.Store(at+want, true); c.Put(link.Unframed, data[at:at+want]) {
 			at += want
 			continue
 		}

@@ -120,21 +120,14 @@ func (c *conn) flush() {
 	}
 }
 
-// Put implements link.Link.
-func (c *conn) Put(p []byte) bool { return len(p) > 0 && c.put(nil, p) }
-
-// PutPrefixed implements link.Link.
-func (c *conn) PutPrefixed(prefix uint64, p []byte) bool {
-	var head [8]byte
-	order.PutUint64(head[:], prefix)
-	return c.put(head[:], p)
-}
-
-// put sends a small write under one hold of the lock. If it can leave at once, it
-// goes straight into a frame. Otherwise it joins the bytes that wait in the ring.
-func (c *conn) put(head, p []byte) bool {
+// Put implements link.Link. It sends a small write under one hold of the lock. If that can
+// leave at once, it goes straight into a frame. Otherwise it joins the bytes that wait in the ring.
+func (c *conn) Put(f link.Framing, p []byte) bool {
+	var prefix [8]byte
+	order.PutUint64(prefix[:], f.Prefix(len(p)))
+	head := prefix[:f.Size()]
 	n := len(head) + len(p)
-	if n > maxPayload {
+	if n == 0 || n > maxPayload {
 		return false
 	}
 	c.Lock()
