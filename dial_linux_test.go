@@ -53,15 +53,20 @@ func TestHTTPChoosesSharedMemoryUnasked(t *testing.T) {
 	}
 }
 
-// Each case runs on package net too, which says what is right. The listeners
-// on wildcards take only shared memory, so that no port is opened.
-// unsharedPort returns a port that is free on every address, so that a dial to an address
-// other than the listener's is refused. It lies below the ports that other tests get from the kernel.
+// unsharedPort returns a port that is free on each address that the test dials, so that only its
+// own listener can answer. It lies below the ports that other tests get from the kernel.
 func unsharedPort(t *testing.T) string {
 	t.Helper()
 	for range 100 {
 		port := strconv.Itoa(20000 + rand.IntN(10000))
-		if probe, err := net.Listen("tcp", ":"+port); err == nil && probe.Close() == nil {
+		taken := func(host string) bool {
+			probe, err := net.Listen("tcp", net.JoinHostPort(host, port))
+			if err == nil {
+				_ = probe.Close()
+			}
+			return errors.Is(err, syscall.EADDRINUSE)
+		}
+		if !taken("127.0.0.1") && !taken("127.0.0.9") && !taken("::1") {
 			return port
 		}
 	}
@@ -69,6 +74,8 @@ func unsharedPort(t *testing.T) string {
 	return ""
 }
 
+// Each case runs on package net too, which says what is right. The listeners
+// on wildcards take only shared memory, so that no port is opened.
 func TestAddressesWorkAsInPackageNet(t *testing.T) {
 	node := openNode(t, verbline.Config{Paths: only(shm)})
 	hosts := []string{"127.0.0.1", "127.0.0.9", "localhost", "", "0.0.0.0"}

@@ -22,8 +22,8 @@ const (
 // rpingScript runs rping, and forgives one failure. Before rdma-core's commit
 // f3ae6534a, rping closes its event channel on the way out while another thread may be
 // about to read it. That thread then ends the process with status 255, although all went well.
-const rpingScript = `said=$(rping %s 2>&1); status=$?; echo "$said"; ` +
-	`[[ $status = 0 || $said = *"rdma_get_cm_event: Bad file descriptor"* && $said != *failed* ]]`
+const rpingScript = `said=$(mktemp); rping %s 2>&1 | tee $said || ` +
+	`{ grep -q 'rdma_get_cm_event: Bad file descriptor' $said && ! grep -q failed $said; }`
 
 func (g *guest) startRping(t *testing.T, format string, args ...any) *job {
 	t.Helper()
