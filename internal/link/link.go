@@ -108,9 +108,9 @@ type Receiver interface {
 	// A caller that consumes nothing calls Release(0).
 	Release(n int)
 
-	// Get is a shortcut, like Put, for Peek, copy and Release of the next Commit, if that
-	// has the given framing and the rest of it fits in p. It returns the length of that
-	// rest. Get may first poll for a microsecond or two, which Wake does not cut short.
+	// Get is a shortcut, like Put, for Peek, copy and Release of all that Peek would lend.
+	// Those bytes must begin with the framing's prefix, and the n bytes after the prefix must
+	// fit in p. Get may first poll for some microseconds, which Wake does not cut short.
 	Get(f Framing, p []byte) (n int, ok bool)
 }
 

@@ -46,7 +46,7 @@ func (s *sender) fill(room, p []byte) {
 // each call between the poll and the program adds some nanoseconds to a round trip.
 func (c *conn) Get(f link.Framing, p []byte) (int, bool) {
 	r := &c.recv
-	if len(r.unread) > 0 || r.unusual || c.down.Load() {
+	if len(r.unread) > 0 || r.unusual || r.turnDue.Load() || c.down.Load() {
 		return 0, false
 	}
 	headerWord := r.headerWord()
@@ -57,11 +57,11 @@ func (c *conn) Get(f link.Framing, p []byte) (int, bool) {
 		}
 		word, r.sentAtWait = headerWord.Load(), c.send.sent.Load()
 	}
-	// Any other tag or kind of record makes the length huge.
+	// Keep this branch. The CPU predicts that the length is the same as last time, and so can
+	// fetch the next record before this header has arrived. Any other tag or kind makes the length huge.
 	if length := word ^ header(r.position, kindData, 0); length != r.lastLength {
 		r.lastLength = length
 	}
-	// The CPU predicts that branch, and so can fetch the next record before this header has arrived.
 	record, length := r.ring[r.offset+headerSize:], r.lastLength
 	if length == 0 || length > uint64(len(record)) {
 		return 0, false

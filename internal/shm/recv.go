@@ -4,6 +4,7 @@ package shm
 
 import (
 	"io"
+	"sync/atomic"
 	"time"
 
 	"github.com/verbline/verbline/internal/sys"
@@ -14,7 +15,7 @@ import (
 // Telling it for every record would cost a cache line each time.
 const reportsPerLap = 16
 
-// A receiver is the reading end of a lane. Its lock covers all but the gauge.
+// A receiver is the reading end of a lane. Its lock covers all but turnDue and the gauge.
 type receiver struct {
 	cursor          // its ring is only a part of the tier's ring if partial is set
 	unread   []byte // of the record at the cursor
@@ -24,6 +25,8 @@ type receiver struct {
 	lastLength uint64
 	// unusual turns the fast paths off. It is set while ended, partial or taken is.
 	unusual bool
+	// turnDue says that other goroutines go first, before the next record that needs no wait. This end's writer sets it.
+	turnDue atomic.Bool
 	lane
 
 	ended bool
@@ -54,6 +57,9 @@ func (c *conn) Peek() ([]byte, error) {
 	r := &c.recv
 	if len(r.unread) > 0 {
 		return r.unread, nil
+	}
+	if r.turnDue.Load() && r.turnDue.Swap(false) && c.receivable() {
+		wait.GiveTurn()
 	}
 	// Read before the header: whatever a peer wrote before it went is then seen.
 	if !c.down.Load() && !r.unusual {

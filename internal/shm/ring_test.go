@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/verbline/verbline/internal/link"
 	"github.com/verbline/verbline/internal/pool"
 	"github.com/verbline/verbline/internal/report"
 	"github.com/verbline/verbline/internal/testkit/conntest"
@@ -253,6 +254,7 @@ func FuzzRecords(f *testing.F) {
 	f.Add([]byte{5, 0, 0, 0, 0, 0, 0, 0x10, 1, 0, 0, 0x20, 0xf8, 0xff, 1, 0, 0, 0, 0, 0x30})
 	f.Add(bytes.Repeat([]byte{0, 0, 0, 0x20}, 40))
 	f.Add([]byte{0xff, 0xff, 0xff, 0x0f})
+	f.Add([]byte{0, 0x90, 0, 0, 5, 0, 0, 0, 5, 0, 0, 0})
 	r := newRig(f)
 	f.Fuzz(func(t *testing.T, words []byte) {
 		_, b := r.pair(t)
@@ -261,6 +263,13 @@ func FuzzRecords(f *testing.F) {
 		defer reader.lock.Unlock()
 		for ; len(words) >= 4; words = words[4:] {
 			reader.headerWord().Store(tag(reader.position)<<32 | uint64(binary.LittleEndian.Uint32(words)))
+			room := len(reader.ring) - reader.offset - headerSize
+			if n, taken := b.inner.Get(link.Framing(len(words)/4%3), make([]byte, 2*len(reader.ring))); taken {
+				if n > room {
+					t.Fatalf("Get took %d bytes where the ring had %d", n, room)
+				}
+				continue
+			}
 			data, err := b.inner.Peek()
 			if err != nil {
 				if !errors.Is(err, io.EOF) && !errors.Is(err, syscall.EPROTO) {

@@ -119,11 +119,12 @@ func (c *conn) commit(n int) {
 	}
 }
 
-// wakeReader notifies the parked reader. The kernel often runs it at once, in this thread's place.
+// wakeReader notifies the parked reader. If that has parked again by the time this returns,
+// the kernel has run it in this thread's place, and its next request is probably here already.
 func (c *conn) wakeReader() {
 	reader := c.send.reader
 	if c.doorbell.notify(reader); reader.Load()&flagParked != 0 {
-		wait.GiveTurn()
+		c.recv.turnDue.Store(true)
 	}
 }
 

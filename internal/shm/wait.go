@@ -21,6 +21,9 @@ func (c *conn) Wait(d link.Direction) {
 		waiter = &r.forAnswer
 	}
 	parked := c.awaitRecord(waiter)
+	if r.turnDue.Load() {
+		r.turnDue.Store(false) // the others have had their turn during the wait
+	}
 	if !c.wasWoken(link.Recv, waiter) {
 		if r.sentAtWait = c.send.sent.Load(); parked > 0 {
 			waiter.Parked(parked)
@@ -85,7 +88,7 @@ func (c *conn) awaitRecord(waiter *wait.Waiter) time.Duration {
 // been coming within a few polls. If so, it does what comes before any poll for a record.
 func (c *conn) answerIsNear() bool {
 	r := &c.recv
-	if c.send.sent.Load() == r.sentAtWait || !r.forAnswer.Prompt() {
+	if c.send.sent.Load() == r.sentAtWait || !r.forAnswer.Prompt() || c.doorbell.woken[link.Recv].Load() {
 		return false
 	}
 	if c.letWriterLead(); c.send.warm.Load() != 0 {

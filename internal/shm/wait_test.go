@@ -5,8 +5,11 @@ package shm
 import (
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -87,18 +90,100 @@ func TestLeftoverWakesDoNotStopThePollingForAnswers(t *testing.T) {
 	}
 }
 
-func TestOnlyAnAnswerIsPolledForInGet(t *testing.T) {
-	a, _ := newRig(t).pair(t)
+// makePrompt leaves an end as if its last answer had come at once.
+func makePrompt(e end) {
 	waittest.EndParking()
-	a.inner.recv.forAnswer.Skip(0)
-	a.inner.recv.forAnswer.Spin(func() bool { return true })
+	e.inner.recv.forAnswer.Skip(0)
+	e.inner.recv.forAnswer.Spin(func() bool { return true })
+}
+
+func TestOnlyAnAnswerIsNear(t *testing.T) {
+	a, _ := newRig(t).pair(t)
+	makePrompt(a)
 	unasked := a.inner.answerIsNear()
-	if mustWrite(t, a, []byte("x")); unasked || !a.inner.answerIsNear() {
-		t.Errorf("an answer is near before a write: %v, and after one: %v", unasked, a.inner.answerIsNear())
+	mustWrite(t, a, []byte("x"))
+	asked := a.inner.answerIsNear()
+	if a.inner.Wake(link.Recv); unasked || !asked || a.inner.answerIsNear() {
+		t.Errorf("an answer is near before a write: %v, after one: %v, and after a Wake: %v", unasked, asked, a.inner.answerIsNear())
 	}
-	if n, taken := a.inner.Get(link.Unframed, make([]byte, 10)); taken {
-		t.Errorf("Get took %d bytes from an empty ring", n)
+}
+
+// runInParallel is for tests in which one goroutine must act in the midst of another's call.
+func runInParallel(t *testing.T) {
+	if runtime.NumCPU() == 1 {
+		t.Skip("this test needs two CPUs")
 	}
+	before := runtime.GOMAXPROCS(2)
+	t.Cleanup(func() { runtime.GOMAXPROCS(before) })
+}
+
+func TestGetPollsForAnAnswerThatIsNear(t *testing.T) {
+	runInParallel(t)
+	a, b := newRig(t).pair(t)
+	eventually(t, "Get found an answer by polling", func() bool {
+		makePrompt(a)
+		mustWrite(t, a, []byte("?"))
+		mustRead(t, b, []byte("?"))
+		var answering atomic.Bool
+		var peer sync.WaitGroup
+		peer.Go(func() {
+			answering.Store(true)
+			wait.Pause(rand.IntN(64))
+			mustWrite(t, b, []byte("!"))
+		})
+		for !answering.Load() { //nolint:revive // a yield could put both goroutines on one thread
+		}
+		wait.Pause(rand.IntN(256))
+		_, taken := a.inner.Get(link.Unframed, make([]byte, 1))
+		if peer.Wait(); !taken {
+			mustRead(t, a, []byte("!"))
+		}
+		return taken && a.inner.recv.sentAtWait == a.inner.send.sent.Load()
+	})
+}
+
+func TestAReaderWhosePeerRanInItsPlaceGivesATurn(t *testing.T) {
+	runInParallel(t)
+	a, b := newRig(t).pair(t)
+	exchange := func() {
+		mustWrite(t, a, []byte("x"))
+		mustRead(t, b, []byte("x"))
+	}
+	b.inner.recv.reader.Store(flagParked)
+	if exchange(); a.inner.recv.turnDue.Load() {
+		t.Fatal("a turn is due although the peer has not parked again")
+	}
+
+	var done atomic.Bool
+	var others sync.WaitGroup
+	defer others.Wait()
+	defer done.Store(true)
+	others.Go(func() { // stands for a peer that parks again at once
+		for !done.Load() {
+			b.inner.recv.reader.Store(flagParked)
+		}
+	})
+	eventually(t, "a turn is due", func() bool {
+		for i := 0; i < 1000 && !a.inner.recv.turnDue.Load(); i++ {
+			exchange()
+		}
+		return a.inner.recv.turnDue.Load()
+	})
+	done.Store(true)
+	others.Wait()
+
+	// With one processor, another goroutine runs during a Read only if that yields.
+	runtime.GOMAXPROCS(1)
+	eventually(t, "a Read gives a turn", func() bool {
+		var turns atomic.Int32
+		for range 10 {
+			others.Go(func() { turns.Add(1) })
+		}
+		a.inner.recv.turnDue.Store(true)
+		mustWrite(t, b, []byte("x"))
+		mustRead(t, a, []byte("x"))
+		return turns.Load() > 0 && !a.inner.recv.turnDue.Load()
+	})
 }
 
 // More connections wait than may poll, while others close and are unmapped

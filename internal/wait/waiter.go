@@ -10,6 +10,7 @@
 //   - Then yield to runnable goroutines between polls, unless one or two other waiters do so already.
 //   - Yield to other threads too, since the peer may be one of them: once the answer is late,
 //     or from the start if the last wait lost much of its time to others.
+//   - Where other threads keep the CPU for whole time slices, park instead of yielding to them.
 //   - Give up after a budget.
 //   - After each miss, park at once for twice as many waits as after the last.
 //   - After a parked wait that no poll would have outlasted, park at once.
@@ -18,7 +19,7 @@
 //   - Waiters beyond those few do not poll: a SharedPoller does it for them all.
 //   - Under a CPU quota of less than two cores, never go past the first step.
 //   - While DisableSpinning holds, park at once.
-//   - A writer whose peer has run in its place gives other goroutines a turn.
+//   - A reader that need not wait, because its peer has run in its place, gives other goroutines a turn.
 package wait
 
 import (

@@ -8,17 +8,23 @@ import (
 const (
 	// kernelSlice is about how long a thread that never blocks keeps a CPU.
 	kernelSlice = 2 * time.Millisecond
-	banTime     = 250 * time.Millisecond
+
+	// A ban lasts banFactor times as long as the yield that caused it, within these limits.
+	banFactor   = 12
+	shortestBan = 250 * time.Millisecond
+	longestBan  = 10 * time.Second
 )
 
-// A ban stops one kind of yield in the whole process, for banTime.
-type ban struct{ since sharedWord } // time since started, or 0
+// A ban stops one kind of yield in the whole process, for a while.
+type ban struct{ end sharedWord } // time since started
 
-func (b *ban) begin(now time.Time) { b.since.Store(int64(now.Sub(started))) }
+func (b *ban) begin(now time.Time, lost time.Duration) {
+	b.end.Store(int64(now.Sub(started) + min(max(banFactor*lost, shortestBan), longestBan)))
+}
 
 func (b *ban) holds(now time.Time) bool {
-	since := b.since.Load()
-	return since != 0 && (now.Sub(started)-time.Duration(since)).Abs() < banTime
+	left := time.Duration(b.end.Load()) - now.Sub(started)
+	return left > 0 && left <= longestBan // more than that was measured on another clock, as under synctest
 }
 
 var osYieldBan ban
@@ -50,9 +56,10 @@ func (y *osYielder) yield(now time.Time, due bool) (after time.Time, mayPoll boo
 // away went to peers. It reports whether a ban begins.
 func (y *osYielder) judge(now time.Time, hits int) bool {
 	slow := y.away > 0 && y.tolerance.exceeded(y.away > kernelSlice+time.Duration(hits)*workPerHit)
-	if y.away = 0; slow {
-		osYieldBan.begin(now)
+	if slow {
+		osYieldBan.begin(now, y.away)
 	}
+	y.away = 0
 	return slow
 }
 
@@ -61,21 +68,21 @@ var (
 	lastTurn sharedWord // time since started, when a GiveTurn last began or ended
 )
 
-// GiveTurn lets the other runnable goroutines go first. It is for a writer whose peer took
-// over its CPU on being woken, and has already gone back to sleep. Such a writer finds each
-// next request without waiting, so Go would let it serve that one peer for a whole time slice.
+// GiveTurn lets the other runnable goroutines go first. It is for a server whose client takes
+// over its CPU whenever it is woken, and sends the next request at once. Such a server never
+// has to wait, so Go would let it serve that one client for a whole time slice.
 //
 // A time slice in which nobody gives or gets a turn went to a goroutine that never
 // blocks. Turns would cost that much each, so they are banned.
 func GiveTurn() {
-	now := time.Now()
-	if turnBan.holds(now) {
+	start := time.Now()
+	if turnBan.holds(start) {
 		return
 	}
-	lastTurn.Store(int64(now.Sub(started)))
+	lastTurn.Store(int64(start.Sub(started)))
 	runtime.Gosched()
-	now = time.Now()
+	now := time.Now()
 	if since := now.Sub(started); since-time.Duration(lastTurn.Swap(int64(since))) > timeSlice {
-		turnBan.begin(now)
+		turnBan.begin(now, now.Sub(start))
 	}
 }

@@ -8,8 +8,8 @@ import (
 )
 
 func TestOSYieldsAreBannedOnlyIfSlowOnesRecur(t *testing.T) {
-	defer osYieldBan.since.Store(0)
-	osYieldBan.since.Store(0)
+	defer osYieldBan.end.Store(0)
+	osYieldBan.end.Store(0)
 	var y osYielder
 	now := time.Now()
 	banned := func(away time.Duration, hits int) bool {
@@ -36,8 +36,20 @@ func TestOSYieldsAreBannedOnlyIfSlowOnesRecur(t *testing.T) {
 				t.Errorf("during the ban, on %d CPUs, due %v: it was away for %v, and may poll: %v", size, due, after.Sub(now), mayPoll)
 			}
 		}
-		if later := now.Add(banTime); y.yielded(later, false) != (size == 1) || !y.yielded(later, true) {
+		if later := now.Add(shortestBan); y.yielded(later, false) != (size == 1) || !y.yielded(later, true) {
 			t.Errorf("after the ban, on %d CPUs, it yields when it should not, or does not when it should", size)
+		}
+	}
+}
+
+func TestABanGrowsWithTheTimeLost(t *testing.T) {
+	now := time.Now()
+	for lost, length := range map[time.Duration]time.Duration{
+		time.Millisecond: shortestBan, 100 * time.Millisecond: 1200 * time.Millisecond, time.Hour: longestBan,
+	} {
+		var b ban
+		if b.begin(now, lost); !b.holds(now) || !b.holds(now.Add(length-1)) || b.holds(now.Add(length)) {
+			t.Errorf("a loss of %v does not ban for %v", lost, length)
 		}
 	}
 }
@@ -66,7 +78,7 @@ func othersRun() bool {
 // eventually retries a check that a stall of the machine can spoil.
 func eventually(check func() bool) bool {
 	for range 20 {
-		if turnBan.since.Store(0); check() {
+		if turnBan.end.Store(0); check() {
 			return true
 		}
 	}
@@ -75,7 +87,7 @@ func eventually(check func() bool) bool {
 
 func TestTurnsAreGivenUnlessTheyCostTimeSlices(t *testing.T) {
 	oneProcessor(t)
-	defer turnBan.since.Store(0)
+	defer turnBan.end.Store(0)
 	// turnsBeside gives turns to a goroutine that works in steps, and reports whether they are then banned.
 	turnsBeside := func(step time.Duration, between func()) (banned bool) {
 		var done atomic.Bool
