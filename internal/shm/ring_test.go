@@ -255,7 +255,7 @@ func FuzzRecords(f *testing.F) {
 	f.Add(bytes.Repeat([]byte{0, 0, 0, 0x20}, 40))
 	f.Add([]byte{0xff, 0xff, 0xff, 0x0f})
 	f.Add([]byte{0, 0x90, 0, 0, 5, 0, 0, 0, 5, 0, 0, 0})
-	r := newRig(f)
+	r, buffer := newRig(f), make([]byte, 1<<20)
 	f.Fuzz(func(t *testing.T, words []byte) {
 		_, b := r.pair(t)
 		reader := &b.inner.recv
@@ -264,7 +264,7 @@ func FuzzRecords(f *testing.F) {
 		for ; len(words) >= 4; words = words[4:] {
 			reader.headerWord().Store(tag(reader.position)<<32 | uint64(binary.LittleEndian.Uint32(words)))
 			room := len(reader.ring) - reader.offset - headerSize
-			if n, taken := b.inner.Get(link.Framing(len(words)/4%3), make([]byte, 2*len(reader.ring))); taken {
+			if n, taken := b.inner.Get(link.Framing(len(words)/4%3), buffer); taken {
 				if n > room {
 					t.Fatalf("Get took %d bytes where the ring had %d", n, room)
 				}
