@@ -171,7 +171,7 @@ func (l *rowList) connections() {
 	l.add("dial by net, accepted over tcp", mean, atMost(1.5), dialing(netStack, verblineStack, false), dialing(netStack, netStack, false))
 }
 
-// noAllocations allows for the twenty or so that conducting a round takes.
+// noAllocations allows for the few dozen that conducting a round takes.
 var noAllocations = atMost(0.1)
 
 func (l *rowList) steadyState() {
@@ -181,7 +181,11 @@ func (l *rowList) steadyState() {
 			name = "software rdma"
 		}
 		for _, api := range bench.UsualAPIs() {
-			l.add(fmt.Sprintf("allocations, %s %s", name, api), allocations, noAllocations, one(path, api, bench.Latency, small))
+			t := one(path, api, bench.Latency, small)
+			if path == rdma {
+				t.stretch = 4 // or a round would have too few round trips to outweigh the allocations of conducting it
+			}
+			l.add(fmt.Sprintf("allocations, %s %s", name, api), allocations, noAllocations, t)
 		}
 	}
 	l.perMessage("software rdma, 64 B send", one(rdma, bench.Stream, bench.Rate, small), atMost(1))
