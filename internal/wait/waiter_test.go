@@ -92,6 +92,7 @@ func TestOnlyARunOfQuickAnswersMakesAWaiterPrompt(t *testing.T) {
 func TestLongParksStopPollingUntilAShortOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w Waiter
+		parked.count.Store(0)     // so that the first loop ends where a rate is taken
 		for range 2 * busyParks { // all at one instant
 			w.Parked(time.Millisecond)
 		}
