@@ -25,7 +25,7 @@ type receiver struct {
 	lastLength uint64
 	// unusual turns the fast paths off. It is set while ended, partial or taken is.
 	unusual bool
-	// turnDue says that other goroutines go first, before the next record that needs no wait. This end's writer sets it.
+	// turnDue makes the next Peek that finds a record yield to other goroutines first. wakeReader sets it.
 	turnDue atomic.Bool
 	lane
 

@@ -119,8 +119,9 @@ func (c *conn) commit(n int) {
 	}
 }
 
-// wakeReader notifies the parked reader. If that has parked again by the time this returns,
-// the kernel has run it in this thread's place, and its next request is probably here already.
+// wakeReader notifies the parked peer. If the peer has parked again when the system call returns,
+// the kernel has probably run it in this thread's place, and its next request is here already.
+// This end would then never wait, so its next read must give other goroutines a turn.
 func (c *conn) wakeReader() {
 	reader := c.send.reader
 	if c.doorbell.notify(reader); reader.Load()&flagParked != 0 {

@@ -85,7 +85,8 @@ func (c *conn) awaitRecord(waiter *wait.Waiter) time.Duration {
 }
 
 // answerIsNear reports whether this end has written since its last wait, and answers have
-// been coming within a few polls. If so, it does what comes before any poll for a record.
+// been coming within a few polls. If so, it also prepares for the poll, as awaitRecord does:
+// it keeps the flood gauge up to date, and warms up the lines of the next write.
 func (c *conn) answerIsNear() bool {
 	r := &c.recv
 	if c.send.sent.Load() == r.sentAtWait || !r.forAnswer.Prompt() || c.doorbell.woken[link.Recv].Load() {
